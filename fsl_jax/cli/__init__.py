@@ -1,0 +1,1 @@
+"""One module per command. Each imports JAX only when it runs."""

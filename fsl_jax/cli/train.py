@@ -1,0 +1,45 @@
+"""Few-shot image classification: train a model, then test it. The same command resumes a run.
+
+examples:
+  fsl-jax --config=configs/ssformers.py                   a demonstration on built-in data
+  fsl-jax --config=configs/can.py:cifar_fs,small --config.data.path=DIR --workdir=RUN
+  fsl-jax --config=configs/ssformers.py:mini_imagenet --config.data.path=DIR --config.train.shots=5
+
+datasets: glyphs, cifar_fs, fc100, mini_imagenet, tiered_imagenet, cub, omniglot, folder, tfds
+recipes:  small (for a CPU), fast (for one accelerator), paper, paper_conv, paper_semi
+
+--config.NAME=VALUE sets any option, and --print-config lists them all. The common ones:
+  data.path, seed, pretrain.steps, train.steps, checkpoint_every,
+  train.ways, train.shots, train.queries, eval.ways, eval.shots, eval.queries, eval.episodes
+"""
+
+import argparse
+import re
+
+TAKES_OVERRIDES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="FILE[:DATASET[,RECIPE]]", help="the method to train"
+    )
+    parser.add_argument(
+        "--workdir", metavar="RUN", help="where the run is kept (runs/METHOD-DATASET-RECIPE)"
+    )
+    parser.add_argument("--print-config", action="store_true", help="print all options, and stop")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fsl_jax.config import checks, loading
+
+    config = loading.load(arguments.config, arguments.overrides)
+    checks.check_options(config)
+    if arguments.print_config:
+        for name, value in loading.flatten(config).items():
+            print(f"{name} = {value!r}")
+        return
+
+    from fsl_jax import experiment
+
+    name = re.sub(r"\W", "_", config.method)
+    experiment.run(config, arguments.workdir or f"runs/{name}-{config.data.name}-{config.recipe}")

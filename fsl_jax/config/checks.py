@@ -1,0 +1,124 @@
+"""Refuse, before any work starts, options and data that cannot give a run."""
+
+import fnmatch
+import math
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from fsl_jax import features, optimizers
+from fsl_jax.config.loading import flatten
+from fsl_jax.config.recipes import DATASETS
+from fsl_jax.data.augment import CORRUPTIONS
+from fsl_jax.data.sampling import Task
+from fsl_jax.data.table import SPLITS, Split, class_index
+from fsl_jax.errors import UserError, check_choice, some
+
+MANY = 2**31 - 1
+RANGES = {  # the first pattern that matches an option applies; both ends are allowed
+    "*.ways": (2, 10_000),
+    "*.shots": (1, 10_000),
+    "*.queries": (1, 10_000),
+    "*episodes*": (1, 10**8),
+    "*.batch": (2, 10**6),
+    "*size": (8, 1024),
+    "*.grids": (1, 16),
+    "*width*": (1, 65_536),
+    "*.pools": (0, 4),
+    "checkpoint_every": (1, MANY),
+    "head.reduction": (1, MANY),
+    "head.temperature": (1e-6, MANY),
+    "*.labeled_fraction": (0.001, 1),
+    "*.min_area": (0.001, 1),
+    "*.augment.*": (0, 1),
+    "*.milestones": (0, 1),
+    "*.warmup": (0, 0.9),
+    "*.average": (0, 0.99999),
+    "*drop*": (0, 0.9),
+    "*.label_smoothing": (0, 0.9),
+    "*": (0, MANY),
+}
+WHOLE = ("eval.shots", "features.grids", "backbone.widths")
+CHOICES = {
+    "precision": ("auto", "float32", "bfloat16"),
+    "data.name": tuple(DATASETS),
+    "features.kind": features.KINDS,
+    "eval.split": SPLITS,
+    "pretrain.optimizer": optimizers.OPTIMIZERS,
+    "train.optimizer": optimizers.OPTIMIZERS,
+    "pretrain.schedule": optimizers.SCHEDULES,
+    "train.schedule": optimizers.SCHEDULES,
+}
+
+
+def check_options(config: ConfigDict) -> None:
+    for name, value in flatten(config).items():
+        if name in CHOICES:
+            check_choice(name, value, CHOICES[name])
+        if isinstance(value, str | bool):
+            continue
+        least, most = next(r for pattern, r in RANGES.items() if fnmatch.fnmatch(name, pattern))
+        for number in value if isinstance(value, tuple) else (value,):
+            if not (math.isfinite(number) and least <= number <= most):
+                raise UserError(f"{name} must be from {least:,} to {most:,}, not {number}.")
+            if name in WHOLE and not isinstance(number, int):
+                raise UserError(f"{name} takes whole numbers, not {number}.")
+    if config.eval.corruption:
+        check_choice("eval.corruption", config.eval.corruption, CORRUPTIONS)
+    if not config.features.grids:
+        raise UserError("features.grids is empty. Give at least one grid, as in 3,2.")
+    for name in ("pretrain", "train"):
+        if len(config[name].milestones) != len(config[name].factors):
+            raise UserError(f"{name}.milestones and {name}.factors must be equally long.")
+    for name in ("train", "eval"):
+        if config[name].unlabeled and config.data.labeled_fraction == 1:
+            raise UserError(
+                f"{name}.unlabeled needs images without labels: "
+                "set --config.data.labeled_fraction=0.4, as the paper does."
+            )
+        if config[name].distractors and not config[name].unlabeled:
+            raise UserError(f"{name}.distractors are unlabelled images: set {name}.unlabeled too.")
+
+
+def check_split(
+    split: Split, task: Task, section: str, labeled_fraction: float = 1.0, per_class: int = 0
+) -> None:
+    """`section` names the options that set the task, and `per_class` caps the images in use."""
+    classes = task.ways + task.distractors
+    if len(split.classes) < classes:
+        cure = "Add classes"
+        if (ways := len(split.classes) - task.distractors) >= 2:
+            cure += f", or set --config.{section}.ways={ways}"
+        raise UserError(
+            f"The {split.name} split has {len(split.classes)} classes, "
+            f"and its episodes need {classes}. {cure}."
+        )
+    index = class_index(np.minimum(split.counts, per_class or MANY), labeled_fraction)
+    kind = "labelled images" if labeled_fraction < 1 else "images"
+    if short := _short_classes(split, index.labeled, task.labeled_needed):
+        have = int(index.labeled.min())
+        per_query = task.ways if task.dirichlet else 1
+        shots = task.shots if have >= task.shots + per_query else 1
+        cure = "Add images"
+        if per_class and split.counts.min() > per_class:
+            cure = f"Only {per_class} of each class are in use: raise images_per_class"
+        if queries := max(have - shots, 0) // per_query:
+            cure += (
+                f", or set --config.{section}.shots={shots} --config.{section}.queries={queries}"
+            )
+        raise UserError(
+            f"Episodes of {task.shots} shots and {task.queries} queries need "
+            f"{task.labeled_needed} {kind} per class. In the {split.name} split these have fewer: "
+            f"{short}. {cure}."
+        )
+    spare = index.counts - index.labeled
+    if short := _short_classes(split, spare, task.unlabeled):
+        raise UserError(
+            f"Episodes need {task.unlabeled} unlabelled images per class. In the {split.name} "
+            f"split these have fewer: {short}. Set --config.{section}.unlabeled={spare.min()}."
+        )
+
+
+def _short_classes(split: Split, counts: np.ndarray, needed: int) -> str:
+    pairs = zip(split.classes, counts, strict=True)
+    return some(f"{name} ({count})" for name, count in pairs if count < needed)

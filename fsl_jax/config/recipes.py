@@ -1,0 +1,173 @@
+"""The datasets and the recipes that all methods share. A file in configs/ adds its method's own."""
+
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config.defaults import defaults
+from fsl_jax.errors import UserError, check_choice
+
+
+class Preset(NamedTuple):
+    image_size: int
+    training_images: int = 38_400  # turns a paper's epochs into steps
+    benchmark: bool = True
+    flip: bool = True  # a mirrored character is another character
+
+
+DATASETS = {
+    "glyphs": Preset(32, benchmark=False, flip=False),
+    "cifar_fs": Preset(32),
+    "fc100": Preset(32, 36_000),
+    "mini_imagenet": Preset(84),
+    "tiered_imagenet": Preset(84, 448_695),
+    "cub": Preset(84, 5_885),
+    "omniglot": Preset(28, 19_280, flip=False),
+    "folder": Preset(84, benchmark=False),
+    "tfds": Preset(84, benchmark=False),
+}
+
+
+def recipe(head: str, spec: str = "") -> ConfigDict:
+    """The config of `head` for `<dataset>[,<recipe>]`."""
+    dataset, name, *rest = [*(word.strip() for word in spec.split(",")), ""]
+    if any(rest):
+        raise UserError(f"{spec!r} has too many parts: write <dataset> or <dataset>,<recipe>.")
+    dataset = dataset or "glyphs"
+    check_choice("dataset", dataset, DATASETS)
+    preset = DATASETS[dataset]
+    name = name or ("paper" if preset.benchmark else "small")
+    check_choice("recipe", name, RECIPES)
+
+    config = defaults(head)
+    config.recipe = name
+    config.data.update(name=dataset, image_size=preset.image_size)
+    config.features.flip_patches = preset.flip
+    config.pretrain.augment.flip = config.train.augment.flip = preset.flip
+    RECIPES[name](config, preset)
+    return config
+
+
+def is_demo(config: ConfigDict) -> bool:
+    return bool(config.data.name == "glyphs" and config.recipe == "small")
+
+
+def _paper(config: ConfigDict, preset: Preset) -> None:
+    """SSFormers' ResNet-12 recipe, which methods without a published one here take too."""
+    config.backbone.update(name="resnet12", remat=config.features.kind == "pyramid")
+    config.features.update(size=84, grids=(4, 2))
+    config.pretrain.update(
+        steps=350 * (preset.training_images // 128),
+        schedule="steps",
+        milestones=tuple(epoch / 350 for epoch in (100, 200, 250, 300)),
+        factors=(0.1, 0.01, 0.001, 0.0001),
+        drop_rate=0.1,
+        validations=70,
+    )
+    config.pretrain.augment.update(min_area=0.08, jitter=0.4)
+    config.train.update(
+        steps=40 * 200,
+        queries=0,
+        learning_rate=5e-4,
+        schedule="steps",
+        milestones=(0.25, 0.5, 0.75),
+        factors=(0.5, 0.25, 0.125),
+        validations=40,
+    )
+    config.eval.shots = ()
+
+
+def _paper_conv(config: ConfigDict, preset: Preset) -> None:
+    """SSFormers' Conv-64F recipe: episodes only, from scratch."""
+    config.features.size = 84
+    config.train.update(
+        steps=30 * 20_000 // 4,
+        episodes_per_step=4,
+        queries=8,
+        optimizer="adam",
+        learning_rate=1e-3,
+        weight_decay=0.0,
+        schedule="steps",
+        milestones=(1 / 3, 2 / 3),
+        factors=(0.1, 0.01),
+        validations=30,
+    )
+    config.eval.shots = ()
+
+
+def _paper_semi(config: ConfigDict, preset: Preset) -> None:
+    """SSFormers' section 5.4."""
+    _paper_conv(config, preset)
+    config.data.labeled_fraction = 0.4
+    config.train.update(steps=300_000 // 2, episodes_per_step=2, unlabeled=5)
+    config.eval.unlabeled = 20
+
+
+def _small(config: ConfigDict, preset: Preset) -> None:
+    """Conv-64F at 32 pixels, for a CPU."""
+    config.backbone.pools = 3
+    config.pretrain.update(
+        steps=12_000,
+        optimizer="muon",
+        learning_rate=0.01,
+        weight_decay=0.05,
+        warmup=0.03,
+        label_smoothing=0.1,
+    )
+    config.pretrain.augment.min_area = 0.25
+    config.train.update(
+        steps=600,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        backbone_rate=0.1,
+        weight_decay=0.0,
+        warmup=0.05,
+        validations=3,
+    )
+    config.validation.images_per_class = 150
+    if is_demo(config):
+        config.backbone.update(widths=(32, 64, 64, 64), pools=2)
+        config.features.size = 16
+        config.pretrain.update(steps=700, validations=2)
+        config.pretrain.augment.min_area = 0.5
+        config.train.update(steps=60, queries=4, validations=1)
+        config.validation.update(episodes=200, images_per_class=20)
+        config.eval.episodes = 1000
+
+
+def _fast(config: ConfigDict, preset: Preset) -> None:
+    """ResNet-12 at the images' own size, for one accelerator."""
+    config.backbone.update(name="resnet12", pools=3 if preset.image_size < 64 else 4)
+    config.features.size = preset.image_size
+    config.pretrain.update(
+        steps=15_000,
+        batch=512,
+        optimizer="muon",
+        learning_rate=0.005,
+        weight_decay=0.1,
+        warmup=0.03,
+        average=0.999,
+        label_smoothing=0.1,
+        rotation_weight=1.0,
+    )
+    config.pretrain.augment.update(min_area=0.2, jitter=0.4)
+    config.train.update(
+        steps=1000,
+        episodes_per_step=2,
+        optimizer="adamw",
+        learning_rate=5e-4,
+        backbone_rate=0.1,
+        weight_decay=0.0,
+        warmup=0.05,
+    )
+    config.checkpoint_every = 5000
+    config.validation.images_per_class = 300
+
+
+RECIPES = {
+    "paper": _paper,
+    "paper_conv": _paper_conv,
+    "paper_semi": _paper_semi,
+    "small": _small,
+    "fast": _fast,
+}

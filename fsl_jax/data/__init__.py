@@ -1,0 +1,1 @@
+"""Files -> one uint8 table per split -> episodes -> augmented images."""

@@ -1,0 +1,54 @@
+"""Heads: one file per method, found by its name."""
+
+import dataclasses
+import importlib
+import pkgutil
+from typing import Any
+
+from fsl_jax import transductive
+from fsl_jax.errors import UserError, check_choice
+from fsl_jax.heads.base import Head, VectorHead
+
+__all__ = ["Head", "VectorHead", "build", "default_options", "find", "names"]
+
+
+def _modules() -> dict[str, str]:
+    packages = {__name__: __path__, transductive.__name__: transductive.__path__}
+    return {
+        module.name: f"{package}.{module.name}"
+        for package, path in packages.items()
+        for module in pkgutil.iter_modules(path)
+        if module.name not in ("base", "self_training")
+    }
+
+
+def names() -> list[str]:
+    return list(_modules())
+
+
+def find(name: str) -> type[Head]:
+    """The head in the file of that name, or an importable one written `module:Class`."""
+    module_name, _, class_name = name.partition(":")
+    if not class_name:
+        check_choice("head", name, names())
+        module_name = _modules()[name]
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise UserError(f"Cannot import the head {name}: {error}. Is it on PYTHONPATH?") from error
+    for member_name, member in vars(module).items():
+        if not (isinstance(member, type) and issubclass(member, Head)):
+            continue
+        if member_name == class_name or (not class_name and member.__module__ == module_name):
+            return member
+    raise UserError(f"{name} is not a subclass of fsl_jax.heads.Head.")
+
+
+def default_options(name: str) -> dict[str, Any]:
+    """What `config.head` holds for this head."""
+    fields = [f for f in dataclasses.fields(find(name)) if f.name not in ("parent", "name")]
+    return {"name": name} | {field.name: field.default for field in fields}
+
+
+def build(name: str, **options: Any) -> Head:
+    return find(name)(**options)

@@ -1,0 +1,127 @@
+"""Embed each image once, and score queries in chunks. Evaluation and prediction share this."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fsl_jax import parallel, runtime
+from fsl_jax.console import progress
+from fsl_jax.data.augment import CORRUPTIONS
+from fsl_jax.features import Encoder
+from fsl_jax.heads import Head
+from fsl_jax.transductive.self_training import self_train
+from fsl_jax.types import Scores, Support, Variables
+
+LARGEST_CHUNK_BYTES = 2**28
+
+
+class Bound(NamedTuple):
+    """A module and its variables."""
+
+    module: Any
+    variables: Variables
+
+
+def embed(
+    encoder: Bound,
+    heads: Sequence[Bound | None],
+    images: np.ndarray,
+    rows: np.ndarray | None = None,
+    corruption: str = "",
+    resident_bytes: float = math.inf,
+) -> list[np.ndarray]:
+    """For each head, its prepared tokens [rows, P, C] of `images[rows]`; for None, plain tokens.
+
+    A table larger than `resident_bytes` is a memory map of a temporary file.
+    """
+    rows = np.arange(len(images), dtype=np.int32) if rows is None else rows
+    run = _embedder(encoder.module, tuple(head and head.module for head in heads), corruption)
+    variables = parallel.replicate((encoder.variables, [head and head.variables for head in heads]))
+    batch = _even_batch(len(rows), images_per_call(encoder.module) * jax.device_count())
+
+    def dispatch(start: int) -> list[Array]:
+        mine = parallel.divide(rows.take(np.arange(start, start + batch), mode="clip"))
+        return run(variables, (images[mine], mine))
+
+    tables: list[np.ndarray] = []
+    coming = dispatch(0)
+    with progress("embed", len(rows), "image") as bar:
+        for start in range(0, len(rows), batch):
+            count, ready = min(batch, len(rows) - start), coming
+            if start + batch < len(rows):
+                coming = dispatch(start + batch)  # the device works while the host copies
+            tables = tables or [_table(len(rows), tokens, resident_bytes) for tokens in ready]
+            for table, tokens in zip(tables, ready, strict=True):
+                table[start : start + count] = np.asarray(tokens)[:count]
+            bar.update(count)
+    return tables
+
+
+def images_per_call(encoder: Encoder) -> int:
+    views = sum(grid * grid for grid in encoder.grids) if encoder.kind == "pyramid" else 1
+    first_layer_bytes = views * encoder.size**2 * 64 * 4
+    return max(runtime.working_bytes() // first_layer_bytes, 1)
+
+
+def _even_batch(count: int, most: int) -> int:
+    """The batch size up to `most` that leaves the least padding in as few calls."""
+    return math.ceil(count / math.ceil(count / most))
+
+
+def _table(rows: int, like: Array, resident_bytes: float) -> np.ndarray:
+    shape = (rows, *like.shape[1:])
+    if math.prod(shape) * like.dtype.itemsize <= resident_bytes:
+        return np.empty(shape, like.dtype)
+    runtime.cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=runtime.cache_dir()) as file:
+        return np.memmap(file, like.dtype, "w+", shape=shape)
+
+
+@functools.cache
+def _embedder(encoder: Encoder, heads: tuple[Head | None, ...], corruption: str) -> Any:
+    def run(variables: Any, share: tuple[Array, Array]) -> list[Array]:
+        (encoder_variables, head_variables), (images, rows) = variables, share
+        if corruption:
+            keys = jax.vmap(lambda row: jax.random.fold_in(jax.random.key(0), row))(rows)
+            images = jax.vmap(CORRUPTIONS[corruption])(images.astype(jnp.float32), keys)
+        tokens = encoder.apply(encoder_variables, images)
+        return parallel.gather(
+            [
+                head.apply(own, tokens, method="prepare") if head else tokens
+                for head, own in zip(heads, head_variables, strict=True)
+            ]
+        )
+
+    return parallel.pmap(run)
+
+
+def score(head: Bound, support: Support, query: Array, self_training: bool = False) -> Scores:
+    """One episode's scores from prepared tokens, in bounded memory. Call it under jit."""
+    apply = functools.partial(head.module.apply, head.variables)
+    if not head.module.transductive:
+        apply = functools.partial(_in_chunks, apply)
+    return self_train(apply, support, query) if self_training else apply(support, query)
+
+
+def pairwise_bytes(support_shape: Sequence[int]) -> int:
+    """One query's similarities to every support position, which is what heads hold most of."""
+    ways, slots, positions = support_shape[:3]
+    return 4 * ways * slots * positions**2
+
+
+def _in_chunks(apply: Callable[..., Scores], support: Support, query: Array) -> Scores:
+    """Chunk the queries, never the classes: a head may look across all classes."""
+    count = len(query)
+    size = _even_batch(count, max(LARGEST_CHUNK_BYTES // pairwise_bytes(support.mask.shape), 1))
+    if size == count:
+        return apply(support, query)
+    chunks = query[np.arange(math.ceil(count / size) * size).clip(max=count - 1).reshape(-1, size)]
+    scores = lax.map(functools.partial(apply, support), chunks)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], scores)

@@ -1,0 +1,85 @@
+"""The command line: `fsl-jax` and `python -m fsl_jax.main`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fsl_jax.errors import UserError, check_choice, suggest
+
+VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
+    "train": "train a model, then test it (the default)",
+    "eval": "test a finished run again",
+}
+OVERRIDE = "--config."
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    except (UserError, OSError) as error:
+        print(f"fsl-jax: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("fsl-jax: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(words: list[str]) -> None:
+    verb = "train" if words[0].startswith("-") else words.pop(0)
+    check_choice("command", verb, VERBS)
+    command = importlib.import_module(f"fsl_jax.cli.{verb}")
+    commands = "\n".join(f"  {name:9}{summary}" for name, summary in VERBS.items())
+    parser = Parser(
+        f"fsl-jax {verb}",
+        description=command.__doc__,
+        epilog=f"commands, each with its own --help:\n{commands}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    words, overrides = _split_overrides(words)
+    _refuse_unknown_flags(parser, words)
+    if overrides and not getattr(command, "TAKES_OVERRIDES", False):
+        raise UserError(f"`fsl-jax {verb}` takes no {OVERRIDE}* options.")
+    arguments = parser.parse_args(words, argparse.Namespace(overrides=overrides))
+
+    from fsl_jax import runtime  # only now, so that --help need not wait for JAX
+
+    runtime.reuse_freed_memory()
+    runtime.use_compilation_cache()
+    command.run(arguments)
+
+
+def _split_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Take out `--config.a=1`, `--config.a 1`, and a bare `--config.a`, which means true."""
+    others, overrides = [], {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith(OVERRIDE):
+            others.append(word)
+            continue
+        name, equals, value = word.removeprefix(OVERRIDE).partition("=")
+        if not equals:
+            value = words.pop(0) if words and not words[0].startswith("--") else "true"
+        overrides[name] = value
+    return others, overrides
+
+
+def _refuse_unknown_flags(parser: Parser, words: list[str]) -> None:
+    known = parser._option_string_actions
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        if flag not in known:
+            hint = suggest(flag, known) or f" See `{parser.prog} --help`."
+            raise UserError(f"There is no option {flag}.{hint}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Test-time algorithms that use an episode's queries together."""

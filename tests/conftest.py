@@ -1,0 +1,31 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before JAX is imported, and inherited by the programs that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("FSL_JAX_CACHE", str(Path(tempfile.gettempdir(), "fsl_jax_test_cache")))
+
+from helpers import train_args
+
+from fsl_jax import runtime
+from fsl_jax.main import main
+
+runtime.reuse_freed_memory()
+runtime.use_compilation_cache()
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """Method -> the directory of a tiny finished run on the built-in data. Copy it to change it."""
+    runs = {}
+
+    def run(method):
+        if method not in runs:
+            runs[method] = tmp_path_factory.mktemp(method) / "run"
+            assert main(train_args(method, runs[method])) == 0
+        return runs[method]
+
+    return run

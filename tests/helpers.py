@@ -1,0 +1,52 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "backbone.widths": "8,8,8,8",
+    "features.size": "8",
+    "backbone.pools": "1",
+    "features.grids": "2,1",
+    "pretrain.steps": "4",
+    "pretrain.batch": "16",
+    "pretrain.optimizer": "sgd",
+    "train.steps": "4",
+    "train.queries": "2",
+    "train.episodes_per_step": "1",
+    "validation.episodes": "20",
+    "validation.images_per_class": "8",
+    "eval.episodes": "20",
+    "eval.queries": "3",
+    "eval.shots": "1",
+    "eval.images_per_class": "8",
+}
+
+
+def flags(overrides):
+    return [f"--config.{name}={value}" for name, value in overrides.items()]
+
+
+def train_args(config, workdir, overrides=None):
+    """The command line of a tiny run. `config` is like `can` or `can:cifar_fs,small`."""
+    method, colon, spec = config.partition(":")
+    return [
+        f"--config=configs/{method}.py{colon}{spec}",
+        f"--workdir={workdir}",
+        *flags(TINY | (overrides or {})),
+    ]
+
+
+def environment(devices=1):
+    """For a subprocess with simulated devices."""
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+
+
+def run_program(args, devices=1, **options):
+    command = [sys.executable, "-m", "fsl_jax.main", *map(str, args)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=environment(devices), timeout=600, **options
+    )
