@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from fsl_jax import heads, results, runtime, testing
 from fsl_jax import model as models
-from fsl_jax import results, runtime, testing
 from fsl_jax.config import checks, loading, recipes
 from fsl_jax.console import say
 from fsl_jax.data import datasets
@@ -20,7 +20,7 @@ from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluate import Protocol, evaluate
-from fsl_jax.inference import Bound
+from fsl_jax.inference import Bound, with_training_mean
 from fsl_jax.model import Model
 from fsl_jax.objectives import Episodic, WholeClass
 from fsl_jax.train import Stage, train
@@ -77,6 +77,8 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     trained_on, trained_head = config.data.name, config.head.name
     if (name := overrides.get("data.name", trained_on)) != trained_on:
         config.data = recipes.recipe(trained_head, name).data
+    if (head := overrides.get("head.name", trained_head)) != trained_head:
+        _suit_head(config, heads.find(head))
     loading.override(config, overrides)
     checks.check_options(config)
     model = models.build(config, len(about["training_classes"]))
@@ -91,6 +93,17 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     testing.check(dataset, tested.name, testing.protocol(config))
     with workdir.lock():
         return testing.run_test(config, model, weights, dataset, workdir)
+
+
+def _suit_head(config: ConfigDict, head: type[heads.Head]) -> None:
+    """Drop what the run chose for its own head and another cannot use. Overrides come after."""
+    if config.features.kind not in head.feature_kinds:
+        config.features.kind = head.feature_kinds[0]
+    if head.transductive:
+        config.eval.self_training = False
+    if head.recruit is heads.Head.recruit:
+        for section in (config.train, config.eval):
+            section.update(unlabeled=0, distractors=0)
 
 
 def make_stage(name: str, config: ConfigDict, model: Model, dataset: Dataset) -> Stage:
@@ -118,6 +131,7 @@ def make_stage(name: str, config: ConfigDict, model: Model, dataset: Dataset) ->
     def validate(weights: Weights) -> float:
         head = testing.BASELINE if name == "pretrain" else Bound(model.head, weights["head"])
         encoder = Bound(objective.encoder, weights["encoder"])
+        head = with_training_mean(encoder, head, split.images)
         return float(evaluate(encoder, [head], val, protocol).mean())
 
     key = jax.random.fold_in(jax.random.PRNGKey(config.seed), 1 + STAGES.index(name))

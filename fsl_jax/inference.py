@@ -15,11 +15,12 @@ from fsl_jax import parallel, runtime
 from fsl_jax.console import progress
 from fsl_jax.data.augment import CORRUPTIONS
 from fsl_jax.features import Encoder
-from fsl_jax.heads import Head
+from fsl_jax.heads import CentredHead, Head
 from fsl_jax.transductive.self_training import self_train
 from fsl_jax.types import Scores, Support, Variables
 
 LARGEST_CHUNK_BYTES = 2**28
+IMAGES_FOR_MEAN = 2048
 
 
 class Bound(NamedTuple):
@@ -62,6 +63,16 @@ def embed(
                 table[start : start + count] = np.asarray(tokens)[:count]
             bar.update(count)
     return tables
+
+
+def with_training_mean(encoder: Bound, head: Bound, images: np.ndarray) -> Bound:
+    """A `CentredHead` centred on an even sample of the training images; any other as it is."""
+    if not isinstance(head.module, CentredHead):
+        return head
+    rows = np.linspace(0, len(images) - 1, min(len(images), IMAGES_FOR_MEAN), dtype=np.int32)
+    (tokens,) = embed(encoder, [None], images, rows)
+    mean = tokens.mean((0, 1), dtype=np.float32)
+    return Bound(head.module, {**head.variables, "training": {"mean": mean}})
 
 
 def images_per_call(encoder: Encoder) -> int:

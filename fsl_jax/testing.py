@@ -14,7 +14,7 @@ from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
 from fsl_jax.evaluate import Protocol, evaluate, mean_and_interval
 from fsl_jax.heads.protonet import ProtoNet
-from fsl_jax.inference import Bound
+from fsl_jax.inference import Bound, with_training_mean
 from fsl_jax.model import Model
 from fsl_jax.types import Support, Weights
 from fsl_jax.workdir import Workdir
@@ -52,6 +52,7 @@ def run_test(
     """Adds its rows to the run's results, and prints them."""
     plan, split = protocol(config), dataset.splits[config.eval.split]
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
+    head = with_training_mean(encoder, head, dataset.splits["train"].images)
     own, baseline = evaluate(encoder, [head, BASELINE], split, plan, config.eval.self_training)
     transductive = "self_training" if config.eval.self_training else None
     parameters = [weights[part].get("params") for part in ("encoder", "head")]

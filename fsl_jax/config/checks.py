@@ -27,6 +27,8 @@ RANGES = {  # the first pattern that matches an option applies; both ends are al
     "*.pools": (0, 4),
     "checkpoint_every": (1, MANY),
     "head.reduction": (1, MANY),
+    "head.penalty": (1e-4, MANY),
+    "head.steps": (1, 100_000),
     "head.temperature": (1e-6, MANY),
     "*.labeled_fraction": (0.001, 1),
     "*.min_area": (0.001, 1),

@@ -7,6 +7,7 @@ import flax.linen as nn
 import optax
 from jax import Array
 
+from fsl_jax import ops
 from fsl_jax.types import Scores, Support, Training
 
 
@@ -55,6 +56,16 @@ class VectorHead(Head):
 
     def prepare(self, tokens: Array) -> Array:
         return tokens.mean(-2, keepdims=True)
+
+
+class CentredHead(VectorHead):
+    """A head of unit vectors, taken from the mean feature of the training classes.
+
+    That mean is no parameter: `inference.with_training_mean` measures it. Until then it is zero.
+    """
+
+    def prepare(self, tokens: Array) -> Array:
+        return ops.normalize(super().prepare(tokens) - self.get_variable("training", "mean", 0.0))
 
 
 def check_episode(support: Support, query: Array) -> None:

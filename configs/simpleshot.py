@@ -1,0 +1,11 @@
+"""SimpleShot (Wang et al., 2019)."""
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config.recipes import recipe
+
+
+def get_config(spec: str = "") -> ConfigDict:
+    config = recipe("simpleshot", spec)
+    config.train.steps = 0
+    return config
