@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from fsl_jax import heads, results, runtime, testing
 from fsl_jax import model as models
+from fsl_jax.backbones import pretrained
 from fsl_jax.config import checks, loading, recipes
 from fsl_jax.console import say
 from fsl_jax.data import datasets
@@ -34,6 +35,7 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
     """Train and test in the directory `path`, resuming what it holds. Returns the new results."""
     started, workdir = time.monotonic(), Workdir(path)
     checks.check_options(config)
+    config.backbone.architecture = models.published_architecture(config.backbone.name)
     workdir.check(config)
     dataset = datasets.load(config.data)
     if config.data.path and "://" not in config.data.path:  # so that `eval` works from anywhere
@@ -151,6 +153,8 @@ def initial_weights(config: ConfigDict, model: Model) -> Weights:
         weights["encoder"] = other.weights["encoder"]
         if _shapes(other.weights["classifier"]) == _shapes(weights["classifier"]):
             weights["classifier"] = other.weights["classifier"]
+    elif models.published_architecture(name := config.backbone.name):
+        weights["encoder"] = pretrained.encoder_variables(name, model.encoder.backbone)
     return weights
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from fsl_jax import heads, ops, runtime
-from fsl_jax.backbones import BACKBONES, Backbone
+from fsl_jax.backbones import BACKBONES, Backbone, pretrained
 from fsl_jax.errors import UserError, check_choice
 from fsl_jax.features import Encoder
 from fsl_jax.heads import Head
@@ -74,17 +74,25 @@ def build(config: ConfigDict, training_classes: int) -> Model:
     return Model(encoder, head, GlobalClassifier(training_classes, config.classifier.cosine_scale))
 
 
+def published_architecture(name: str) -> str:
+    """That of a hub name or a folder. Empty for a backbone that trains from scratch."""
+    published = name not in BACKBONES and pretrained.is_source(name)
+    return pretrained.architecture(name) if published else ""
+
+
 def _backbone(config: ConfigDict) -> Backbone:
-    options = config.backbone
-    check_choice("backbone.name", options.name, BACKBONES)
-    if len(options.widths) not in (0, 4):
-        raise UserError(f"backbone.widths needs a width for each of 4 blocks: {options.widths}.")
-    kind = BACKBONES[options.name]
-    dtype = runtime.compute_dtype(config.precision)
-    backbone = kind(dtype, options.remat, options.widths or kind.widths, options.pools)
+    options, dtype = config.backbone, runtime.compute_dtype(config.precision)
+    if architecture := options.architecture or published_architecture(options.name):
+        backbone, which = pretrained.build(architecture, dtype, options.remat), options.name
+    else:
+        check_choice("backbone.name", options.name, [*BACKBONES, pretrained.DEFAULT])
+        if len(options.widths) not in (0, 4):
+            raise UserError(f"backbone.widths needs one for each of 4 blocks: {options.widths}.")
+        kind, which = BACKBONES[options.name], f"{options.name} with {options.pools} pools"
+        backbone = kind(dtype, options.remat, options.widths or kind.widths, options.pools)
     if config.features.size < backbone.least_size:
         raise UserError(
-            f"{options.name} with {options.pools} pools needs features.size of at least "
+            f"{which} needs features.size of at least "
             f"{backbone.least_size}, not {config.features.size}."
         )
     return backbone

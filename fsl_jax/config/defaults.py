@@ -52,6 +52,7 @@ def defaults(head: str) -> ConfigDict:
                 "remat": False,
                 "frozen": False,
                 "from_run": "",
+                "architecture": "",
             },
             "features": {
                 "kind": heads.find(head).feature_kinds[0],
