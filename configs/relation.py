@@ -1,0 +1,9 @@
+"""Relation Network (Sung et al., 2018)."""
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config.recipes import recipe
+
+
+def get_config(spec: str = "") -> ConfigDict:
+    return recipe("relation", spec)

@@ -1,0 +1,24 @@
+"""Matching Networks (Vinyals et al., 2016), without the full context embeddings."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fsl_jax import ops
+from fsl_jax.heads.base import VectorHead, check_episode
+from fsl_jax.types import Scores, Support, Training
+
+
+class Matching(VectorHead):
+    scale: float = 10.0
+
+    def prepare(self, tokens: Array) -> Array:
+        return ops.normalize(super().prepare(tokens))
+
+    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+        check_episode(support, query)
+        vectors, real = support.tokens[:, :, 0], support.mask[:, :, :1]
+        similarity = self.scale * jnp.einsum("nsc,qc->nsq", vectors, query[:, 0])
+        attention = jax.nn.logsumexp(jnp.where(real, similarity, ops.VERY_NEGATIVE), 1)
+        # The mean of a class's attention, where the paper's sum would favour large classes.
+        return Scores((attention - jnp.log(jnp.maximum(real.sum(1), 1))).T, {})
