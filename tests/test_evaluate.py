@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+from helpers import TINY
+
+from fsl_jax import model as models
+from fsl_jax.config import loading
+from fsl_jax.data import sampling
+from fsl_jax.data.sampling import Task
+from fsl_jax.data.table import Split
+from fsl_jax.evaluate import Protocol, evaluate, mean_and_interval
+from fsl_jax.inference import Bound
+from fsl_jax.types import Support
+
+
+@pytest.mark.parametrize("method", ["ssformers", "can"])
+def test_cached_features_give_what_embedding_each_episode_gives(method):
+    rng = np.random.default_rng(0)
+    counts = np.array([9, 12, 8, 10, 11])
+    images = np.repeat(rng.uniform(90, 110, (5, 1, 1, 3)), counts, 0)
+    images = np.uint8(images + rng.uniform(-60, 60, (50, 8, 8, 3)))
+    split = Split("test", images, tuple("abcde"), counts)
+    model = models.build(loading.load(f"configs/{method}.py", TINY), 3)
+    weights = model.init(jax.random.PRNGKey(0))
+    task = Task(4, 2, 3)
+
+    @jax.jit
+    def afresh(images):
+        support, query, _ = task.unpack(model.encoder.apply(weights["encoder"], images))
+        head = model.head.bind(weights["head"])
+        return head(*head.prepare_episode(Support.full(support), query)).logits.argmax(-1)
+
+    episodes = next(sampling.episodes(jax.random.PRNGKey(7), split.index(), task, 30))
+    guesses = np.array([afresh(images[rows]) for rows in episodes.rows])
+    expected = 100 * (guesses == episodes.labels).mean(1)
+    assert len(set(expected)) > 2
+    encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
+    accuracies = evaluate(encoder, [head], split, Protocol((task,), 30, seed=7))
+    np.testing.assert_allclose(accuracies[0, 0], expected)
+
+
+def test_the_interval_covers_the_mean_95_times_in_100():
+    samples = np.random.default_rng(0).normal(60, 10, (2000, 200))
+    covered = [abs(mean - 60) < half for mean, half in map(mean_and_interval, samples)]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
