@@ -30,7 +30,7 @@ class Protocol:
     episodes: int
     seed: int = 0
     images_per_class: int = 0  # 0 is all
-    labeled_fraction: float = 1.0  # applies to tasks with unlabelled images
+    labeled_fraction: float = 1.0  # support and queries come from this share of each class
     corruption: str = ""
     device_gb: float = 0.0
 
@@ -48,9 +48,7 @@ def evaluate(
     """
     per_class = protocol.images_per_class or split.counts
     semi_supervised = any(task.unlabeled for task in protocol.tasks)
-    index = class_index(
-        np.minimum(split.counts, per_class), protocol.labeled_fraction if semi_supervised else 1
-    )
+    index = class_index(np.minimum(split.counts, per_class), protocol.labeled_fraction)
     resident_bytes = runtime.resident_bytes(protocol.device_gb)
     # Recruiting reads plain tokens, so with unlabelled images `prepare` runs in the episode.
     prepared = [None if semi_supervised else head for head in heads]
@@ -85,7 +83,7 @@ def predictions(
     self_training: bool = False,
 ) -> Iterator[tuple[Episode, np.ndarray]]:
     """Batches of episodes, each with its queries' predicted labels [E, Q]."""
-    batch = _episodes_per_call(features, task, episodes, self_training)
+    batch = episodes_per_call(features, task, episodes, self_training)
     run = _predictor(head.module, task, self_training)
     variables = parallel.replicate(head.variables)
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
@@ -101,7 +99,7 @@ def predictions(
             bar.update(count)
 
 
-def _episodes_per_call(features: Feed, task: Task, episodes: int, self_training: bool) -> int:
+def episodes_per_call(features: Feed, task: Task, episodes: int, self_training: bool = False) -> int:
     queries = task.ways * task.queries
     slots = task.shots + queries * self_training
     gathered = (task.images + self_training * task.ways * queries) * math.prod(features.row_shape)

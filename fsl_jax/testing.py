@@ -27,13 +27,12 @@ def protocol(config: ConfigDict) -> Protocol:
     tasks = tuple(
         Task(e.ways, shots, e.queries, e.unlabeled, e.distractors, e.dirichlet) for shots in e.shots
     )
-    labeled_fraction = config.data.labeled_fraction if e.unlabeled else 1.0
     return Protocol(
         tasks,
         e.episodes,
         e.seed,
         e.images_per_class,
-        labeled_fraction,
+        config.data.labeled_fraction,
         e.corruption,
         config.data.device_gb,
     )
