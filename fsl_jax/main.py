@@ -11,6 +11,8 @@ from fsl_jax.errors import UserError, check_choice, suggest
 VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
     "eval": "test a finished run again",
+    "compare": "compare runs on identical episodes",
+    "sweep": "run a table of either paper",
 }
 OVERRIDE = "--config."
 

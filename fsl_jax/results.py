@@ -55,13 +55,23 @@ def accuracies(workdir: Workdir, row: Row) -> np.ndarray:
 def setting(row: Row) -> str:
     """A row's task in words."""
     words = [f"{row['ways']}-way {row['shots']}-shot"]
+    if row["dirichlet"]:
+        words.append(f"Dirichlet({row['dirichlet']:g}) queries")
+    return ", ".join(words + conditions(row))
+
+
+def conditions(row: Row) -> list[str]:
+    """What a row had besides its labelled images, or what was done to them."""
+    words = []
     if row["unlabeled"]:
         words.append(f"{row['unlabeled']} unlabelled")
     if row["distractors"]:
         words.append(f"{row['distractors']} distractors")
-    if row["dirichlet"]:
-        words.append(f"Dirichlet({row['dirichlet']:g}) queries")
-    return ", ".join(words + [row[name] for name in ("corruption", "transductive") if row[name]])
+    if row["corruption"]:
+        words.append(row["corruption"])
+    if name := row["transductive"]:
+        words.append("transductive" if name == row["method"] else name)
+    return words
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -1,0 +1,139 @@
+"""Published 5-way accuracies in percent, on the test classes."""
+
+from typing import NamedTuple
+
+CONV4, RESNET12 = "Conv-64F", "ResNet-12"
+BACKBONES = {"conv4": CONV4, "resnet12": RESNET12, "resnet12_strided": RESNET12}
+MINI, TIERED, CIFAR, FC100 = "mini_imagenet", "tiered_imagenet", "cifar_fs", "fc100"
+
+Pair = tuple[float | None, float]  # 1-shot and 5-shot
+
+COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
+    "Chen et al. 2021, Tables 1 and 2": {
+        ("ProtoNet", CONV4): {
+            MINI: (49.42, 68.20),
+            TIERED: (53.31, 72.69),
+            CIFAR: (55.50, 72.00),
+            FC100: (35.30, 48.60),
+        },
+        ("DN4", CONV4): {MINI: (51.24, 71.02), TIERED: (53.37, 74.45)},
+        ("DeepEMD", CONV4): {MINI: (52.15, 65.52), TIERED: (50.89, 66.12)},
+        ("SSFormers", CONV4): {MINI: (55.00, 70.55), TIERED: (55.54, 73.72)},
+        ("Relation Network", "Conv-256F"): {CIFAR: (55.00, 69.30)},
+        ("Ridge regression (R2D2)", "Conv-512F"): {CIFAR: (65.30, 79.40)},
+        ("ProtoNet", RESNET12): {
+            MINI: (62.59, 78.60),
+            TIERED: (68.37, 83.43),
+            CIFAR: (72.20, 83.50),
+            FC100: (37.50, 52.50),
+        },
+        ("DeepEMD", RESNET12): {MINI: (65.91, 82.41), TIERED: (71.16, 83.95)},
+        ("FEAT", RESNET12): {MINI: (66.78, 82.05), TIERED: (70.80, 84.79)},
+        ("RENet", RESNET12): {MINI: (67.60, 82.58), TIERED: (71.61, 85.28), CIFAR: (74.51, 86.60)},
+        ("SSFormers", RESNET12): {
+            MINI: (67.25, 82.75),
+            TIERED: (72.52, 86.61),
+            CIFAR: (74.50, 86.61),
+            FC100: (43.72, 58.92),
+        },
+    },
+    "Hou et al. 2019, Table 1": {
+        ("Matching Networks", CONV4): {MINI: (43.44, 60.60)},
+        ("Relation Network", CONV4): {MINI: (50.44, 65.32), TIERED: (54.48, 71.32)},
+        ("CAN", RESNET12): {MINI: (63.85, 79.44), TIERED: (69.89, 84.23)},
+        ("CAN+T", RESNET12): {MINI: (67.19, 80.64), TIERED: (73.21, 84.93)},
+    },
+    "Rizve et al. 2021": {
+        ("Invariant-equivariant", RESNET12): {
+            MINI: (67.28, 84.78),
+            TIERED: (72.21, 87.08),
+            CIFAR: (77.87, 89.74),
+            FC100: (47.76, 65.30),
+        },
+    },
+    "Bendou et al. 2022": {
+        ("EASY", "12M parameters"): {
+            MINI: (70.63, 86.28),
+            TIERED: (74.31, 87.86),
+            CIFAR: (75.24, 88.38),
+            FC100: (47.94, 64.14),
+        },
+    },
+}
+
+ABLATIONS: dict[tuple[str, str], dict[str, Pair]] = {  # all on miniImageNet
+    ("Chen et al. 2021, Table 3", RESNET12): {
+        "SSFormers, no patches": (63.15, 79.15),
+        "SSFormers, no attention layer": (66.84, 79.72),
+        "SSFormers, cosine matching": (64.35, 80.17),
+    },
+    ("Chen et al. 2021, Table 4", RESNET12): {
+        "SSFormers, 5x5": (65.20, 80.07),
+        "SSFormers, 4x4": (66.37, 81.06),
+        "SSFormers, 3x3": (65.17, 81.69),
+        "SSFormers, 2x2": (65.18, 80.10),
+        "SSFormers, 5x5 + 3x3": (66.38, 81.82),
+        "SSFormers, 4x4 + 3x3": (66.08, 81.50),
+        "SSFormers, 4x4 + 2x2": (67.25, 82.75),
+        "SSFormers, 3x3 + 2x2": (67.05, 82.53),
+    },
+    ("Chen et al. 2021, Table 6", RESNET12): {
+        "SSFormers, blur": (None, 77.17),
+        "SSFormers, pepper": (None, 66.74),
+        "SSFormers, jitter": (None, 81.21),
+    },
+    ("Hou et al. 2019, Table 2 and section 5.3", RESNET12): {
+        "ProtoNet, metric loss only": (55.46, 69.00),
+        "ProtoNet, with the global loss": (61.30, 76.70),
+        "Matching Networks, metric loss only": (55.29, 67.74),
+        "Matching Networks, with the global loss": (59.14, 73.81),
+        "CAN, mean kernel": (63.55, 78.88),
+        "CAN, learned kernel": (63.38, 79.08),
+    },
+    ("Hou et al. 2019, Table 3", "backbone not stated"): {
+        "Matching Networks, inductive": (53.52, 66.20),
+        "Matching Networks+T": (56.31, 69.80),
+        "ProtoNet, inductive": (53.68, 70.44),
+        "ProtoNet+T": (55.15, 71.12),
+        "Relation Network, inductive": (50.65, 64.18),
+        "Relation Network+T": (52.40, 65.36),
+    },
+}
+
+
+class Figure(NamedTuple):
+    method: str
+    backbone: str
+    accuracy: dict[int, float]  # by shots
+    source: str
+
+
+def comparisons(dataset: str) -> list[Figure]:
+    """Whole methods, without their ablations."""
+    return [
+        _figure(method, backbone, pairs[dataset], source)
+        for source, table in COMPARISONS.items()
+        for (method, backbone), pairs in table.items()
+        if dataset in pairs
+    ]
+
+
+def find(dataset: str, method: str, backbone: str) -> Figure | None:
+    """A method's figure: with this `backbone.name` if there is one, or else with another."""
+    figures = [figure for figure in comparisons(dataset) if figure.method == method]
+    figures += [
+        _figure(method, their_backbone, table[method], source)
+        for (source, their_backbone), table in ABLATIONS.items()
+        if dataset == MINI and method in table
+    ]
+    return max(figures, key=lambda figure: figure.backbone == BACKBONES.get(backbone), default=None)
+
+
+def is_standard(row: dict[str, object]) -> bool:
+    """Whether a row of results.json has the task that published figures have."""
+    return (row["split"], row["ways"], row["dirichlet"], row["unlabeled"]) == ("test", 5, 0, 0)
+
+
+def _figure(method: str, backbone: str, pair: Pair, source: str) -> Figure:
+    accuracy = {shots: value for shots, value in zip((1, 5), pair, strict=True) if value}
+    return Figure(method, backbone, accuracy, source)

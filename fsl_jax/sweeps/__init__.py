@@ -1,0 +1,1 @@
+"""Named sweeps: the tables, turning one into jobs, and running those."""

@@ -1,0 +1,176 @@
+"""A sweep and the user's options -> checked jobs, each of which trains a run or tests it again."""
+
+import fnmatch
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config import checks, loading
+from fsl_jax.errors import UserError, check_choice, suggest
+from fsl_jax.model import published_architecture
+from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
+from fsl_jax.workdir import Workdir
+
+TEST_OPTIONS = ("eval.", "data.", "head.", "features.")
+BOTH_SHOTS = (1, 5)
+
+
+class Job(NamedTuple):
+    workdir: Workdir
+    config: ConfigDict  # as tested
+    retest: Options  # empty for the job that trains
+    after: "Job | None"  # what gives it its weights
+
+    @property
+    def key(self) -> str:
+        """Jobs with one key give the same results."""
+        content = json.dumps([str(self.workdir), self.config.to_dict()], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def chain(self) -> Iterator["Job"]:
+        """The jobs that it needs, and then itself."""
+        if self.after:
+            yield from self.after.chain()
+        yield self
+
+
+class Step(NamedTuple):
+    row: Row
+    job: Job
+
+
+def select(name: str, wanted: str = "", unwanted: str = "") -> Sweep:
+    """The sweep with the rows that match one of the comma-separated patterns, less the others."""
+    check_choice("sweep", name, SWEEPS)
+    sweep = SWEEPS[name]
+    names = [row.name for row in sweep.rows]
+    chosen = _matching(wanted or "*", names) - _matching(unwanted, names)
+    if not chosen:
+        raise UserError("--rows and --skip leave no row to run.")
+    return sweep._replace(rows=tuple(row for row in sweep.rows if row.name in chosen))
+
+
+def plan(sweep: Sweep, root: str, dataset: str, recipe: str, overrides: Options) -> list[Step]:
+    planner = _Planner(sweep, Workdir(root), dataset or sweep.dataset, recipe, overrides)
+    steps: dict[str, Step] = {}
+    for row in sweep.rows:
+        try:
+            for job in planner.jobs(row):
+                steps.setdefault(job.key, Step(row, job))  # one --recipe can make two rows one
+        except UserError as error:
+            raise UserError(f"Row {row.name}: {error}") from error
+    return list(steps.values())
+
+
+def _matching(patterns: str, names: list[str]) -> set[str]:
+    found = set()
+    for pattern in filter(None, map(str.strip, patterns.split(","))):
+        if not (matches := fnmatch.filter(names, pattern)):
+            hint = suggest(pattern, names) or " --dry-run lists the rows."
+            raise UserError(f"No row matches {pattern!r}.{hint}")
+        found.update(matches)
+    return found
+
+
+class _Planner:
+    def __init__(
+        self, sweep: Sweep, root: Workdir, dataset: str, recipe: str, overrides: Options
+    ) -> None:
+        if (root.path / "config.json").exists():
+            raise UserError(
+                f"{root} is one run's directory. Give the sweep a --workdir of its own."
+            )
+        for name, flag in {"data.name": "dataset", "recipe": "recipe", "head.name": "rows"}.items():
+            if name in overrides:
+                raise UserError(f"A sweep takes --{flag} in place of --config.{name}.")
+        self.sweep, self.root, self.dataset, self.recipe = sweep, root, dataset, recipe
+        self.scoped = {name: value for name, value in overrides.items() if ":" in name}
+        known = [row.name for other in SWEEPS.values() for row in other.rows]
+        for name in self.scoped:
+            _matching(name.partition(":")[0], known)
+        self.common = {**sweep.options, **{k: v for k, v in overrides.items() if ":" not in k}}
+        if source := self.common.get("backbone.from_run"):
+            self.common |= {"backbone.from_run": str(Workdir(source)), "pretrain.steps": 0}
+        # The papers test on different numbers of episodes, and a table needs the same ones.
+        self.common.setdefault("eval.episodes", self._load(sweep.rows[0].run, {}).eval.episodes)
+
+    def jobs(self, row: Row) -> list[Job]:
+        """The papers' recipes train one model for each number of shots."""
+        if row.run == PRETRAINING:
+            trainings = [self._pretraining(row.run)]
+        elif self._recipe(row.run).startswith("paper") and not self._shots_are_given():
+            trainings = [
+                self._training(row.run, f"-{n}shot", {"train.shots": n}) for n in BOTH_SHOTS
+            ]
+        else:
+            trainings = [self._training(row.run, "", {})]
+        return [self._retest(row, job) if row.test or row.head else job for job in trainings]
+
+    def _training(self, run: Run, suffix: str, shots: Options) -> Job:
+        options = {**self.common, **shots, **run.options, **self._scoped_to(run.name)}
+        config, pretraining = self._load(run, options), None
+        if config.pretrain.steps:
+            pretraining = self._pretraining(run)
+            config.pretrain.steps, config.backbone.from_run = 0, str(pretraining.workdir)
+        return self._job(run, run.name + suffix, config, pretraining)
+
+    def _pretraining(self, for_run: Run) -> Job:
+        run = PRETRAINING._replace(recipe=for_run.recipe)
+        options = {k: v for k, v in self.common.items() if not k.startswith(("train.", "head."))}
+        if not self._shots_are_given():
+            options["eval.shots"] = BOTH_SHOTS
+        config = self._load(run, options | {**run.options, **self._scoped_to(run.name)})
+        if not (config.pretrain.steps or config.backbone.from_run):
+            raise UserError(
+                f"It needs a pre-trained backbone, and {config.recipe} has no pre-training here. "
+                "Set --config.pretrain.steps or --config.backbone.from_run=RUN."
+            )
+        # Pre-training that saw every label must not serve a semi-supervised run.
+        share = config.data.labeled_fraction
+        return self._job(
+            run, run.name + (f"-labelled-{share:g}" if share < 1 else ""), config, None
+        )
+
+    def _retest(self, row: Row, training: Job) -> Job:
+        trained = loading.flatten(training.config)
+        options = {k: v for k, v in trained.items() if k.startswith(("eval.", "data."))}
+        if row.head:
+            other = self._load(row.run._replace(method=row.head), self.common)
+            options |= loading.flatten({"head": other.head.to_dict()})
+            options |= loading.flatten({"features": other.features.to_dict()})
+        options |= row.test
+        options |= {
+            k: v for k, v in self._scoped_to(row.name).items() if k.startswith(TEST_OPTIONS)
+        }
+        config = loading.from_stored(training.config.to_dict())
+        loading.override(config, options)
+        checks.check_options(config)
+        return Job(training.workdir, config, options, training)
+
+    def _job(self, run: Run, name: str, config: ConfigDict, after: Job | None) -> Job:
+        workdir = Workdir(str(self.root.path / f"{self.dataset}-{self._recipe(run)}" / name))
+        checks.check_options(config)
+        config.backbone.architecture = published_architecture(config.backbone.name)
+        workdir.check(config)
+        return Job(workdir, config, {}, after)
+
+    def _load(self, run: Run, options: Options) -> ConfigDict:
+        file = loading.shipped()[f"configs/{run.method}.py"]
+        return loading.load(f"{file}:{self.dataset},{self._recipe(run)}", options)
+
+    def _recipe(self, run: Run) -> str:
+        return self.recipe or run.recipe or self.sweep.recipe
+
+    def _shots_are_given(self) -> bool:
+        return bool({"train.shots", "eval.shots"} & self.common.keys())
+
+    def _scoped_to(self, name: str) -> dict[str, Any]:
+        scopes = ((*scoped.split(":", 1), value) for scoped, value in self.scoped.items())
+        return {
+            option: value
+            for patterns, option, value in scopes
+            if any(fnmatch.fnmatch(name, pattern) for pattern in patterns.split(","))
+        }
