@@ -64,10 +64,6 @@ def _tensor(array: Any) -> Tensor:
     return torch.tensor(np.asarray(array))
 
 
-def _training_mean(variables: Variables) -> Tensor | None:
-    return _tensor(variables["training"]["mean"]) if variables else None
-
-
 def _set(layer: nn.Module, **arrays: Any) -> None:
     for name, array in arrays.items():
         getattr(layer, name).data.copy_(_tensor(array))
@@ -85,7 +81,7 @@ def protonet(positions: int, channels: int) -> Peer:
 
 def simpleshot(positions: int, channels: int) -> Peer:
     def load(variables: Variables) -> Scorer:
-        mean = _training_mean(variables)
+        mean = _tensor(variables["training"]["mean"]) if variables else None
         method = methods.SimpleShot(feature_centering=mean, feature_normalization=2)
         return _scorer(method, lambda cosine: 10 * cosine)
 
@@ -143,17 +139,14 @@ def feat(positions: int, channels: int) -> Peer:
 
 
 def _tuned(kind: Any, options: dict[str, Any]) -> Peer:
-    def load(variables: Variables) -> Scorer:
-        method = kind(
-            feature_centering=_training_mean(variables),
-            feature_normalization=2,
-            fine_tuning_steps=options["steps"],
-            fine_tuning_lr=options["learning_rate"],
-            temperature=options["scale"],
-        )
-        return _scorer(method, lambda cosine: options["scale"] * cosine)
-
-    return Peer(options, load)
+    method = kind(
+        feature_normalization=2,
+        fine_tuning_steps=options["steps"],
+        fine_tuning_lr=options["learning_rate"],
+        temperature=options["scale"],
+    )
+    score = _scorer(method, lambda cosine: options["scale"] * cosine)
+    return Peer(options, lambda _: score)
 
 
 def tim(positions: int, channels: int) -> Peer:

@@ -7,9 +7,18 @@ from typing import Any
 
 from fsl_jax import transductive
 from fsl_jax.errors import UserError, check_choice
-from fsl_jax.heads.base import CentredHead, Head, VectorHead
+from fsl_jax.heads.base import CentredHead, Head, UnitHead, VectorHead
 
-__all__ = ["CentredHead", "Head", "VectorHead", "build", "default_options", "find", "names"]
+__all__ = [
+    "CentredHead",
+    "Head",
+    "UnitHead",
+    "VectorHead",
+    "build",
+    "default_options",
+    "find",
+    "names",
+]
 
 
 def _modules() -> dict[str, str]:

@@ -58,6 +58,13 @@ class VectorHead(Head):
         return tokens.mean(-2, keepdims=True)
 
 
+class UnitHead(VectorHead):
+    """A head that sees each image as a unit vector."""
+
+    def prepare(self, tokens: Array) -> Array:
+        return ops.normalize(super().prepare(tokens))
+
+
 class CentredHead(VectorHead):
     """A head of unit vectors, taken from the mean feature of the training classes.
 

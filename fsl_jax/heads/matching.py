@@ -5,15 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.heads.base import VectorHead, check_episode
+from fsl_jax.heads.base import UnitHead, check_episode
 from fsl_jax.types import Scores, Support, Training
 
 
-class Matching(VectorHead):
+class Matching(UnitHead):
     scale: float = 10.0
-
-    def prepare(self, tokens: Array) -> Array:
-        return ops.normalize(super().prepare(tokens))
 
     def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
         check_episode(support, query)

@@ -7,16 +7,13 @@ from jax import Array
 from jax.scipy import linalg
 
 from fsl_jax import ops
-from fsl_jax.heads.base import VectorHead, check_episode
+from fsl_jax.heads.base import UnitHead, check_episode
 from fsl_jax.types import Scores, Support, Training
 
 
-class Ridge(VectorHead):
+class Ridge(UnitHead):
     penalty: float = 1.0  # on the squared norm of the kernel
     scale: float = 10.0
-
-    def prepare(self, tokens: Array) -> Array:
-        return ops.normalize(super().prepare(tokens))
 
     def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
         check_episode(support, query)

@@ -8,19 +8,19 @@ import optax
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import CentredHead, check_episode
+from fsl_jax.heads.base import UnitHead, check_episode
 from fsl_jax.types import Scores, Support, Training
 
 
-class TIM(CentredHead):
+class TIM(UnitHead):
     """Moves the prototypes until the queries' labels are confident, and even over the classes."""
 
     transductive: ClassVar[bool] = True
 
     steps: int = 50
-    learning_rate: float = 1e-3
+    learning_rate: float = 0.01
     scale: float = 10.0
-    support_weight: float = 1.0  # of the cross-entropy
+    support_weight: float = 0.1  # of the cross-entropy
     marginal_weight: float = 1.0  # of H(Y), which assumes about equally many queries per class
     conditional_weight: float = 0.1  # of H(Y | X)
 
