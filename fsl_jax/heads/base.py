@@ -48,7 +48,10 @@ class Head(nn.Module):
         """From the encoder's tokens to the arguments of `__call__`, with nothing cached."""
         if unlabeled is not None and len(unlabeled):
             support = self.recruit(support, unlabeled)
-        return Support(self.prepare(support.tokens), support.mask), self.prepare(query)
+        tokens = self.prepare(support.tokens)
+        # A head that pools an image's positions keeps one flag for it.
+        mask = support.mask if tokens.shape[2] > 1 else support.mask.any(-1, keepdims=True)
+        return Support(tokens, mask), self.prepare(query)
 
 
 class VectorHead(Head):
