@@ -88,9 +88,11 @@ def _even_batch(count: int, most: int) -> int:
 
 def _table(rows: int, like: Array, resident_bytes: float) -> np.ndarray:
     shape = (rows, *like.shape[1:])
-    if math.prod(shape) * like.dtype.itemsize <= resident_bytes:
+    if (size := math.prod(shape) * like.dtype.itemsize) <= resident_bytes:
         return np.empty(shape, like.dtype)
     runtime.cache_dir().mkdir(parents=True, exist_ok=True)
+    # A map of a file that the disk cannot hold would crash the process on a later write.
+    runtime.check_disk(runtime.cache_dir(), size, f"Keeping the features of {rows:,} images")
     with tempfile.TemporaryFile(dir=runtime.cache_dir()) as file:
         return np.memmap(file, like.dtype, "w+", shape=shape)
 

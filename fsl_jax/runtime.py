@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,22 @@ import jax
 import jax.numpy as jnp
 import platformdirs
 
+from fsl_jax.errors import UserError
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def cache_dir() -> Path:
     return Path(os.environ.get("FSL_JAX_CACHE") or platformdirs.user_cache_dir("fsl_jax"))
+
+
+def check_disk(folder: Path, needed_bytes: int, work: str) -> None:
+    """`folder` is in the cache."""
+    if needed_bytes > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{work} needs {needed_bytes / 1e9:,.1f} GB in {cache_dir()}, which has "
+            f"{free / 1e9:,.1f} GB free. Make room, or set FSL_JAX_CACHE to a larger disk."
+        )
 
 
 def use_compilation_cache() -> None:

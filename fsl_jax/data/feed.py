@@ -1,16 +1,15 @@
 """Rows of a table for a pmapped function, whether or not the table fits on the device."""
 
-import collections
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from fsl_jax import parallel
+from fsl_jax.data.threads import map_ahead
 
-PREFETCH = 2
+THREADS = 2
 
 
 class Rows(NamedTuple):
@@ -41,13 +40,4 @@ class Feed:
 
     def map(self, fetch: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """`fetch` of each item, in order. When streaming, a thread reads ahead of the device."""
-        if not self.streams:
-            yield from map(fetch, items)
-            return
-        with ThreadPoolExecutor(PREFETCH) as pool:
-            pending: collections.deque[Future[Any]] = collections.deque()
-            for item in items:
-                pending.append(pool.submit(fetch, item))
-                if len(pending) > PREFETCH:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+        return map_ahead(fetch, items, THREADS) if self.streams else map(fetch, items)

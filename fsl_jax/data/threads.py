@@ -16,7 +16,7 @@ def map_ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
+            if len(pending) > threads + 1:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
