@@ -4,6 +4,15 @@ One checkpoint holds a stage's `latest` state, its `best` weights so far, and `a
 describes them. They are written in one atomic step, so they can never disagree.
 """
 
+import contextlib
+import errno
+import functools
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +21,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fsl_jax import parallel
+from fsl_jax.console import say
+from fsl_jax.errors import UserError
 from fsl_jax.types import Weights
 
 KEPT = 2  # the one before the newest is there in case the newest is damaged
+
+Items = dict[str, dict[str, Any]]  # a checkpoint as stored: its arrays by name, and `about`
 
 
 class Checkpoint(NamedTuple):
@@ -24,50 +38,138 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoints of one stage. Every process of a job makes the same calls."""
+    """The checkpoints of one stage. Every process of a job makes the same calls.
 
-    def __init__(self, directory: epath.Path, read_only: bool = False) -> None:
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=None if read_only else KEPT,
-            read_only=read_only,
-            create=not read_only,
-            cleanup_tmp_directories=not read_only,
-        )
-        self._manager = ocp.CheckpointManager(directory, options=options)
+    All processes hold the whole state, so the leader alone touches the files, and a lost process
+    cannot leave a checkpoint half written.
+    """
+
+    def __init__(
+        self,
+        directory: epath.Path,
+        read_only: bool = False,
+        check_lock: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._directory, self._read_only, self._check_lock = directory, read_only, check_lock
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def __enter__(self) -> "Checkpoints":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._manager.close()  # waits for the last save
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        self._writer.shutdown()  # the last save completes, whatever has failed since
+        if "_manager" in vars(self):
+            self._manager.close()
+        if failure is None:
+            self.wait()
+
+    @functools.cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=KEPT,
+            create=False,
+            save_root_metadata=False,
+            lightweight_initialize=True,
+            cleanup_tmp_directories=not self._read_only and self._directory.exists(),
+            enable_async_checkpointing=False,  # `_writer` takes the checksums off the loop too
+            multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}),
+        )
+        return ocp.CheckpointManager(self._directory, options=options)
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
-        """Returns while the files are still being written."""
-        parts = {part: own for part, own in checkpoint.best.items() if own}
-        items = ocp.args.Composite(
-            latest=ocp.args.StandardSave(_named_leaves(checkpoint.latest)),
-            best=ocp.args.StandardSave(flatten_dict(parts, sep=":")),
-            about=ocp.args.JsonSave(checkpoint.about),
+        """Returns while the files are being written. A failure shows in the next call."""
+        self.wait()
+        if parallel.is_leader():
+            self._writing = self._writer.submit(self._write, step, _items(checkpoint))
+
+    def wait(self) -> None:
+        """Until the last save is complete."""
+        parallel.on_leader(lambda: self._writing.result() if self._writing else None)
+
+    def _write(self, step: int, items: Items) -> None:
+        self._check_lock()
+        checksums = {name: _checksum(item) for name, item in items.items()}
+        arguments = ocp.args.Composite(
+            latest=ocp.args.StandardSave(items["latest"]),
+            best=ocp.args.StandardSave(items["best"]),
+            about=ocp.args.JsonSave(items["about"] | {"checksums": checksums}),
         )
-        self._manager.save(step, args=items, force=True)
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            self._manager.save(step, args=arguments, force=True)
+        except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
+            raise unwritable(self._directory / str(step), error) from error
 
     def restore(self, like: Any = None) -> Checkpoint | None:
-        """The newest checkpoint, if any. `latest` is read only given a state `like` it."""
-        if (step := self._manager.latest_step()) is None:
+        """The newest sound checkpoint, if any. `latest` is read only given a state `like` it."""
+        arrays = ("best",) if like is None else ("best", "latest")
+        if (items := parallel.on_leader(lambda: self._read_newest(arrays))) is None:
             return None
-        wanted: dict[str, Any] = {
-            "best": ocp.args.StandardRestore(),
-            "about": ocp.args.JsonRestore(),
-        }
-        if like is not None:
-            wanted["latest"] = ocp.args.StandardRestore(_named_leaves(like))
-        items = self._manager.restore(step, args=ocp.args.Composite(**wanted))
-        latest = None
-        if like is not None:
-            leaves = [items["latest"][name] for name in _named_leaves(like)]
-            latest = jax.tree.unflatten(jax.tree.structure(like), leaves)
-        best = {"head": {}} | unflatten_dict(dict(items["best"]), sep=":")
-        return Checkpoint(latest, best, dict(items["about"]))
+        latest = None if like is None else self._as_state(items["latest"], like)
+        best = {"head": {}} | unflatten_dict(items["best"], sep=":")
+        return Checkpoint(latest, best, items["about"])
+
+    def _read_newest(self, arrays: tuple[str, ...]) -> Items | None:
+        damaged: list[int] = []
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            if (items := self._read(step, arrays)) is None:
+                damaged.append(step)
+                continue
+            for newer in damaged:
+                say(f"{self._directory / str(newer)} is damaged. Falling back to step {step:,}.")
+                if not self._read_only:
+                    self._manager.delete(newer)  # training will write it again
+            return items
+        if damaged:
+            raise UserError(
+                f"No checkpoint in {self._directory} can be read: they are damaged, or closed to "
+                "you. Restore them from a copy, or delete that folder to train the stage again."
+            )
+        return None
+
+    def _read(self, step: int, arrays: tuple[str, ...]) -> Items | None:
+        wanted = {name: ocp.args.StandardRestore() for name in arrays}
+        arguments = ocp.args.Composite(about=ocp.args.JsonRestore(), **wanted)
+        try:
+            with _quiet_orbax():
+                stored = self._manager.restore(step, args=arguments)
+            items = {name: dict(stored[name]) for name in (*arrays, "about")}
+            checksums = items["about"].pop("checksums", {})
+            sound = all(_checksum(items[n]) == checksums[n] for n in items.keys() & checksums)
+        except MemoryError:
+            raise
+        except Exception:  # damage comes as any error of Orbax, TensorStore or a parser
+            return None
+        return items if sound else None
+
+    def _as_state(self, stored: dict[str, np.ndarray], like: Any) -> Any:
+        wanted = _named_leaves(like)
+        if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, wanted):
+            raise UserError(
+                f"The checkpoints in {self._directory} do not fit this model and optimiser. "
+                "Resume with the code that wrote them, or choose another --workdir."
+            )
+        return jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
+
+
+def unwritable(path: epath.Path, error: Exception) -> UserError:
+    # TensorStore buries the system's reason in a page of its own details.
+    reasons = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    reason = next((reason for reason in reasons if reason in str(error)), str(error)[:300])
+    return UserError(
+        f"Cannot write {path}: {reason}. Earlier checkpoints are whole. Free some space or restore "
+        "access, and the same command resumes."
+    )
+
+
+def _items(checkpoint: Checkpoint) -> Items:
+    parts = {part: own for part, own in jax.device_get(checkpoint.best).items() if own}
+    return {
+        "latest": _named_leaves(checkpoint.latest),
+        "best": flatten_dict(parts, sep=":"),
+        "about": json.loads(json.dumps(checkpoint.about)),  # a copy, and as it will be read
+    }
 
 
 def _named_leaves(tree: Any) -> dict[str, np.ndarray]:
@@ -75,3 +177,24 @@ def _named_leaves(tree: Any) -> dict[str, np.ndarray]:
         jax.tree_util.keystr(path, simple=True, separator=":"): np.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def _checksum(item: dict[str, Any]) -> str:
+    """Orbax has none for the arrays' bytes, so a flipped bit would pass for a weight."""
+
+    def array(value: np.ndarray) -> tuple[Any, ...]:
+        return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+
+    return hashlib.sha256(json.dumps(item, sort_keys=True, default=array).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """It warns of every restore without a template, and logs what it then raises."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

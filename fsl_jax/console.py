@@ -1,5 +1,6 @@
 """What the program prints. In a job of several processes only the leader prints."""
 
+import io
 import sys
 from typing import Any
 
@@ -14,6 +15,15 @@ def say(message: str = "") -> None:
         sys.stdout.flush()
 
 
+class _LogLines(io.TextIOBase):
+    """Standard error, with a line for each state of a bar in place of carriage returns."""
+
+    def write(self, text: str) -> int:
+        if line := text.strip().removesuffix("\x1b[A"):  # a nested bar moves the cursor up
+            print(line, file=sys.stderr, flush=True)
+        return len(text)
+
+
 def progress(label: str, total: int, unit: str, done: int = 0, keep: bool = False) -> Any:
     """A bar with the time left. In a log file it is written rarely, and only for long work."""
     terminal = sys.stderr.isatty()
@@ -22,6 +32,7 @@ def progress(label: str, total: int, unit: str, done: int = 0, keep: bool = Fals
         total=total,
         initial=done,
         unit=unit,
+        file=sys.stderr if terminal else _LogLines(),
         leave=keep,
         delay=0 if keep else 1 if terminal else 30,
         mininterval=0.2 if terminal else 30,

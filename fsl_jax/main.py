@@ -6,15 +6,22 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fsl_jax import signals
 from fsl_jax.errors import UserError, check_choice, suggest
+from fsl_jax.memory import memory_advice
 
 VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
     "eval": "test a finished run again",
+    "report": "draw a finished run's figures and page",
     "compare": "compare runs on identical episodes",
     "sweep": "run a table of either paper",
 }
 OVERRIDE = "--config."
+LESS_MEMORY = (
+    "In `train` and `eval`, --config.data.device_gb=0.5 streams images and features, and a lower "
+    "eval.images_per_class, eval.ways or eval.queries makes a test smaller."
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,13 +31,14 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+        with signals.raised(), memory_advice(LESS_MEMORY):
+            _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
     except (UserError, OSError) as error:
         print(f"fsl-jax: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("fsl-jax: interrupted.", file=sys.stderr)
-        return 130
+    except signals.Stopped as stop:
+        print(f"fsl-jax: {stop}", file=sys.stderr)
+        return stop.status
     return 0
 
 

@@ -4,8 +4,11 @@ A mapped function takes two arguments: one that every device holds whole, and on
 each device. Work is padded to a multiple of the device count, so any count divides any step.
 """
 
+import functools
+import os
+import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,33 +16,83 @@ from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fsl_jax.errors import UserError
+
 DEVICES = "devices"  # the name of pmap's axis
+EXIT_SECONDS = 30  # a process that fails alone waits this long, and then ends the whole job
+
+T = TypeVar("T")
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Join a job of several processes. What is None is read from Cloud TPU, Slurm or Open MPI."""
+    """Join a job of several processes. Without a coordinator, JAX detects the cluster."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     if coordinator is None:
-        jax.distributed.initialize(num_processes=processes, process_id=process_id)
-        return
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process_id,
-        cluster_detection_method=None if None in (processes, process_id) else "deactivate",
-        coordinator_bind_address=coordinator,  # the default is every interface
-    )
+        try:
+            jax.distributed.initialize(shutdown_timeout_seconds=EXIT_SECONDS)
+        except ValueError as error:
+            raise UserError(
+                "--distributed found no Cloud TPU, Slurm or Open MPI job. Elsewhere, give each "
+                "process --coordinator=HOST:PORT --processes=N --process-id=I."
+            ) from error
+    else:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="deactivate",
+            shutdown_timeout_seconds=EXIT_SECONDS,
+            # JAX's own default is to listen on every interface.
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+        )
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+    if len(set(counts)) > 1:
+        raise UserError(f"The processes have {counts} devices. Give each the same number.")
 
 
 def is_leader() -> bool:
-    """Whether this is the one process that prints, and writes logs and results."""
+    """Whether this is the one process that prints, and reads and writes the run's directory."""
     return jax.process_index() == 0
 
 
-def on_any_process(flag: bool) -> bool:
-    """Every process must call this at the same point, so it is also a barrier."""
+def on_leader(action: Callable[[], T]) -> T:
+    """The leader alone acts, and every process gets its result, or fails as it did.
+
+    Every process must call this at the same point, and `action` must not call it again.
+    """
     if jax.process_count() == 1:
-        return flag
-    return bool(multihost_utils.process_allgather(np.array(flag)).any())
+        return action()
+    outcome: Any = None
+    if is_leader():
+        try:
+            outcome = action()
+        except (UserError, OSError) as error:
+            outcome = error
+    outcome = _broadcast(outcome)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _broadcast(value: Any) -> Any:
+    pickled = b"" if value is None else pickle.dumps(value)
+    size = int(multihost_utils.broadcast_one_to_all(np.uint32(len(pickled))))
+    if not size:
+        return None
+    words = np.frombuffer(pickled.ljust(size + -size % 4096, b"\0"), np.uint32)
+    return pickle.loads(multihost_utils.broadcast_one_to_all(words).tobytes())
+
+
+def highest(number: int) -> Any:
+    """The highest of all processes' numbers. Nobody waits for the others until it is read."""
+    if jax.process_count() == 1:
+        return number
+    return _pmax()(None, to_each(np.array(number, np.int32)))
+
+
+@functools.cache
+def _pmax() -> Any:
+    return pmap(lambda _, number: lax.pmax(number, DEVICES))
 
 
 def pmap(function: Callable[[Any, Any], Any], donate: bool = False) -> Any:

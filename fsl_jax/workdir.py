@@ -1,17 +1,20 @@
-"""A run's directory: whose it is, and what it holds. docs/runs.md shows the layout."""
+"""A run's directory: whose it is, and what it holds. docs/runs.md shows the layout.
+
+Every process of a job makes the same calls, and the leader does the work.
+"""
 
 import contextlib
+import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 from etils import epath
 from ml_collections import ConfigDict
 
-from fsl_jax import parallel
-from fsl_jax.checkpoint import Checkpoints
+from fsl_jax import locks, parallel
+from fsl_jax.checkpoint import Checkpoints, unwritable
 from fsl_jax.config import loading
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
@@ -19,7 +22,6 @@ from fsl_jax.types import Weights
 
 FORMAT = 1
 STAGES = ("pretrain", "train")
-LOCK = ".lock"
 FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may change them
     "checkpoint_every",
     "data.path",
@@ -60,45 +62,37 @@ def stages(config: ConfigDict) -> list[str]:
 
 class Workdir:
     def __init__(self, path: str | Path) -> None:
+        self.in_bucket = "://" in str(path)
+        if self.in_bucket and not str(path).startswith("gs://"):
+            raise UserError(f"A run is kept in a local directory or under gs://, not in {path}.")
+        if self.in_bucket and not importlib.util.find_spec("gcsfs"):
+            raise UserError(f"{path} needs gcsfs: pip install gcsfs")
         # Orbax needs absolute paths.
-        self.path = epath.Path(path if "://" in str(path) else Path(path).expanduser().resolve())
+        self.path = epath.Path(path if self.in_bucket else Path(path).expanduser().resolve())
+        self._check_lock: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return str(self.path)
 
     def checkpoints(self, stage: str, read_only: bool = False) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints" / stage, read_only)
+        return Checkpoints(self.path / "checkpoints" / stage, read_only, self._check_lock)
 
     @contextlib.contextmanager
     def claim(self, description: dict[str, Any]) -> Iterator[None]:
         """Take a new directory, or the same run's, and keep other runs out of it."""
-        self.check(loading.from_stored(description["config"]), description["fingerprint"])
-        parallel.on_any_process(False)  # all have looked before the leader writes
+        config = loading.from_stored(description["config"])
+        _check_processes_agree(description)
+        self.check(config, description["fingerprint"])  # before even a lock is written
         with self.lock():
-            self.check(loading.from_stored(description["config"]), description["fingerprint"])
+            self.check(config, description["fingerprint"])
             self.write("config.json", _json(description))
             yield
 
     def check(self, config: ConfigDict, fingerprint: str | None = None) -> None:
         """Refuse a directory that holds anything but this run."""
-        if not self.path.exists():
+        if (stored := parallel.on_leader(self._owner)) is None:
             return
-        if not self.path.is_dir():
-            raise UserError(f"{self} is a file. Choose a directory for --workdir.")
-        if not (self.path / "config.json").exists():
-            if names := [p.name for p in self.path.iterdir() if not p.name.startswith(".")]:
-                raise UserError(
-                    f"{self} is not a run's directory, and holds {some(sorted(names), 3)}. "
-                    "Choose a new or empty --workdir."
-                )
-            return
-        stored = self.description()
-        old, new = loading.flatten(loading.from_stored(stored["config"])), loading.flatten(config)
-        changes = [
-            f"{name} is {old.get(name)!r} there and {new[name]!r} here"
-            for name in sorted(new, key=lambda name: "." in name)
-            if name not in FREE_OPTIONS and old.get(name) != new[name]
-        ]
+        changes = _changes(loading.from_stored(stored["config"]), config, FREE_OPTIONS)
         if not changes and fingerprint not in (None, stored["fingerprint"]):
             changes = ["its images were others"]
         if changes:
@@ -107,60 +101,106 @@ class Workdir:
                 "or test that run with `fsl-jax eval`."
             )
 
+    def _owner(self) -> dict[str, Any] | None:
+        """The description of the run that is here. None if the directory is new or empty."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise UserError(f"{self} is a file. Choose a directory for --workdir.")
+        if (self.path / "config.json").exists():
+            return self._description()
+        if names := [p.name for p in self.path.iterdir() if not p.name.startswith(".")]:
+            raise UserError(
+                f"{self} is not a run's directory, and holds {some(sorted(names), 3)}. "
+                "Choose a new or empty --workdir."
+            )
+        return None
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """The kernel drops the lock with its process, so a killed run leaves none behind."""
-        if not parallel.is_leader() or "://" in str(self):
-            yield
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(str(self.path / LOCK), timeout=0).acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is working in {self}. Wait for it, or choose another --workdir."
-            ) from None
-        with lock:
+        with contextlib.ExitStack() as held:
+
+            def acquire() -> None:
+                kind = locks.lease if self.in_bucket else locks.file_lock
+                self._check_lock = held.enter_context(kind(str(self)))
+
+            parallel.on_leader(acquire)
             yield
 
     def description(self) -> dict[str, Any]:
+        return parallel.on_leader(self._description)
+
+    def _description(self) -> dict[str, Any]:
         if not (self.path / "config.json").exists():
             raise UserError(f"{self} holds no run: there is no config.json in it.")
-        return self.read_json("config.json")
+        return self.read_json("config.json", "config", "fingerprint")
 
     def trained(self) -> Trained:
         """The weights that validation chose in the last stage."""
         config = loading.from_stored(self.description()["config"])
-        stage, checkpoint = stages(config)[-1], None
-        if (self.path / "checkpoints" / stage).exists():
-            with self.checkpoints(stage, read_only=True) as checkpoints:
-                checkpoint = checkpoints.restore()
+        stage = stages(config)[-1]
+        with self.checkpoints(stage, read_only=True) as checkpoints:
+            checkpoint = checkpoints.restore()
         if checkpoint is None or checkpoint.about["step"] < config[stage].steps:
             raise UserError(f"The run in {self} has not finished. Its own command resumes it.")
         return Trained(config, checkpoint.best, checkpoint.about)
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str, *fields: str) -> dict[str, Any]:
+        """A file of ours, which must have these fields."""
         path = self.path / name
         try:
             stored = json.loads(path.read_bytes())
             version = int(stored["format"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged, or was not written by fsl_jax.") from error
+        except (ValueError, KeyError, TypeError):
+            stored, version = None, 0
         if version > FORMAT:
             raise UserError(f"{path} has format {version}. Upgrade fsl_jax to read it.")
+        if stored is None or not stored.keys() >= set(fields):
+            raise UserError(f"{path} is damaged, or was not written by fsl_jax.")
         return stored
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, _json({"format": FORMAT} | content))
 
-    def write(self, name: str, content: bytes) -> None:
-        """All or nothing, and by the leader alone."""
-        if parallel.is_leader():
-            path = self.path / name
+    def write(self, name: str, content: bytes, in_place: bool = False) -> None:
+        """All or nothing, unless `in_place`, which suits a file that a reader keeps open."""
+        parallel.on_leader(lambda: self._write(self.path / name, content, in_place))
+
+    def _write(self, path: epath.Path, content: bytes, in_place: bool) -> None:
+        self._check_lock()
+        try:
+            if self.in_bucket:  # there are no folders, and an object appears whole
+                path.write_bytes(content)
+                return
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
-            partial.write_bytes(content)
-            partial.replace(path)
+            written = path if in_place else path.with_name(f".{path.name}.partial")
+            written.write_bytes(content)
+            written.replace(path)
+        except OSError as error:
+            raise unwritable(path, error) from error
+
+
+def _changes(there: ConfigDict, here: ConfigDict, free: tuple[str, ...]) -> list[str]:
+    old, new = loading.flatten(there), loading.flatten(here)
+    return [
+        f"{name} is {old.get(name)!r} there and {new[name]!r} here"
+        for name in sorted(new, key=lambda name: "." in name)
+        if name not in free and old.get(name) != new[name]
+    ]
+
+
+def _check_processes_agree(description: dict[str, Any]) -> None:
+    """Processes with other options or images would train on without a sign, or hang."""
+    leaders = parallel.on_leader(lambda: description)
+    there, here = (loading.from_stored(one["config"]) for one in (leaders, description))
+    changes = _changes(there, here, ("data.path",))
+    if leaders["fingerprint"] != description["fingerprint"]:
+        changes.append("the images are others")
+    if changes:
+        raise UserError(
+            f"This process differs from the job's first: {some(changes, 3)}. "
+            "Give all the same command and the same data."
+        )
 
 
 def _json(content: dict[str, Any]) -> bytes:

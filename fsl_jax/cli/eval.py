@@ -11,14 +11,18 @@ examples:
 
 import argparse
 
+from fsl_jax.cli import cluster
+
 TAKES_OVERRIDES = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", required=True, metavar="RUN", help="a finished run")
+    cluster.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fsl_jax import experiment
+    with cluster.joined(arguments):
+        from fsl_jax import experiment
 
-    experiment.retest(arguments.workdir, arguments.overrides)
+        experiment.retest(arguments.workdir, arguments.overrides)

@@ -16,6 +16,8 @@ recipes:  small (for a CPU), fast (for one accelerator), paper, paper_conv, pape
 import argparse
 import re
 
+from fsl_jax.cli import cluster
+
 TAKES_OVERRIDES = True
 
 
@@ -27,9 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workdir", metavar="RUN", help="where the run is kept (runs/METHOD-DATASET-RECIPE)"
     )
     parser.add_argument("--print-config", action="store_true", help="print all options, and stop")
+    cluster.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    with cluster.joined(arguments):  # first, since a config file may use a device
+        _train(arguments)
+
+
+def _train(arguments: argparse.Namespace) -> None:
     from fsl_jax.config import checks, loading
 
     config = loading.load(arguments.config, arguments.overrides)
