@@ -88,6 +88,8 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     dataset = datasets.load(config.data)
     if dataset.fingerprint != about["fingerprint"]:
         say(f"These are not the images that the run had when it trained on {trained_on}.")
+        for note in dataset.notes:
+            say(f"note: {note}")
     tested = dataset.splits[config.eval.split]
     seen = sorted(set(tested.classes) & set(about["training_classes"]))
     if seen and tested.name != "train":

@@ -40,7 +40,7 @@ def embed(
 ) -> list[np.ndarray]:
     """For each head, its prepared tokens [rows, P, C] of `images[rows]`; for None, plain tokens.
 
-    A table larger than `resident_bytes` is a memory map of a temporary file.
+    A table larger than its share of `resident_bytes` is a memory map of a temporary file.
     """
     rows = np.arange(len(images), dtype=np.int32) if rows is None else rows
     run = _embedder(encoder.module, tuple(head and head.module for head in heads), corruption)
@@ -58,7 +58,7 @@ def embed(
             count, ready = min(batch, len(rows) - start), coming
             if start + batch < len(rows):
                 coming = dispatch(start + batch)  # the device works while the host copies
-            tables = tables or [_table(len(rows), tokens, resident_bytes) for tokens in ready]
+            tables = tables or [_table(len(rows), t, resident_bytes / len(heads)) for t in ready]
             for table, tokens in zip(tables, ready, strict=True):
                 table[start : start + count] = np.asarray(tokens)[:count]
             bar.update(count)
