@@ -35,7 +35,7 @@ def unpack(archive: Path, folder: Path) -> None:
                 target = folder.joinpath(*path.parts)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with content, target.open("wb") as copy:
-                    shutil.copyfileobj(content, copy)
+                    shutil.copyfileobj(content, copy, 2**20)
                 bar.update((file.tell() >> 20) - bar.n)
     except (*DAMAGE, OSError, RuntimeError) as error:  # RuntimeError: a password, an odd method
         if getattr(error, "errno", None):

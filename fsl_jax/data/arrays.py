@@ -1,8 +1,9 @@
-"""Datasets in pickles and arrays: CIFAR-100, and the files of Ren, Gidaris, MetaOptNet and TADAM."""
+"""Datasets in pickles and arrays: CIFAR-100, and those of Ren, Gidaris, MetaOptNet and TADAM."""
 
 import contextlib
 import functools
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -131,8 +132,11 @@ def _read_splits(files: list[tuple[re.Match[str], Path]], scratch: Path) -> List
 def _open(file: Path, scratch: Path) -> Any:
     if file.suffix.lower() != ".npz":
         return pickles.load(file)
-    archives.unpack(file, scratch / file.name)  # inside an npz, an array cannot be mapped
-    return {path.stem: np.load(path, mmap_mode="r") for path in (scratch / file.name).iterdir()}
+    # Inside an npz, an array cannot be mapped. The copy frees its disk space with its map.
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        archives.unpack(file, Path(folder))
+        maps = {path.stem: np.load(path, mmap_mode="r") for path in Path(folder).iterdir()}
+    return {key: np.asarray(array) for key, array in maps.items()}
 
 
 def _by_class_dict(file: Path, content: dict[str, Any]) -> Classes:

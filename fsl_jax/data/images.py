@@ -44,21 +44,22 @@ class UnreadableImage(UserError):
         self.reason = reason
 
 
-def read_image(source: Source, size: int) -> np.ndarray:
+def read_image(source: Source, size: int, enlarge: bool = True) -> np.ndarray:
     """uint8 [size, size, 3]: the whole picture, squeezed to a square, on white if transparent.
 
     An array is [H, W] or [H, W, 1 to 4], with integers to 255, uint16, or floats from 0 to 1.
+    Without `enlarge`, a side that is shorter than `size` keeps its length.
     """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     try:
         if name or isinstance(source, bytes):
-            return _decode(source, size)
+            return _decode(source, size, enlarge)
         if isinstance(source, Image.Image):
-            return _square(ImageOps.exif_transpose(source), size)
+            return _square(ImageOps.exif_transpose(source), size, enlarge)
         array = np.asarray(source)
         if array.shape == (size, size, 3) and array.dtype == np.uint8:
             return array
-        return _square(_from_array(array), size)
+        return _square(_from_array(array), size, enlarge)
     except UnreadableImage as error:
         reason = error.reason
     except Image.DecompressionBombError:
@@ -68,12 +69,14 @@ def read_image(source: Source, size: int) -> np.ndarray:
     raise UnreadableImage(reason, name)
 
 
-def read_images(sources: Iterable[Source], size: int) -> Iterator[np.ndarray | UnreadableImage]:
+def read_images(
+    sources: Iterable[Source], size: int, enlarge: bool = True
+) -> Iterator[np.ndarray | UnreadableImage]:
     """Each source's pixels or its error: in order, decoded in parallel, in bounded memory."""
 
     def attempt(source: Source) -> np.ndarray | UnreadableImage:
         try:
-            return read_image(source, size)
+            return read_image(source, size, enlarge)
         except UnreadableImage as error:
             return error
 
@@ -95,7 +98,7 @@ def _formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def _decode(source: Any, size: int) -> np.ndarray:
+def _decode(source: Any, size: int, enlarge: bool) -> np.ndarray:
     with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
         try:
             image = Image.open(file, formats=_formats())
@@ -107,7 +110,7 @@ def _decode(source: Any, size: int) -> np.ndarray:
         # A JPEG decodes at down to an eighth of its size. The margin leaves the resize its effect.
         image.draft(None, (2 * size, 2 * size))
         ImageOps.exif_transpose(image, in_place=True)
-        return _square(image, size)
+        return _square(image, size, enlarge)
 
 
 def _why_no_image(start: bytes) -> str:
@@ -136,7 +139,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array.astype(np.uint8, copy=False))
 
 
-def _square(image: Image.Image, size: int) -> np.ndarray:
+def _square(image: Image.Image, size: int, enlarge: bool) -> np.ndarray:
     if image.mode.startswith("I"):  # Pillow's own conversion clips deep images to white
         image = _from_array(np.asarray(image).clip(0, 65_535).astype(np.uint16))
     elif image.mode == "F":
@@ -146,7 +149,8 @@ def _square(image: Image.Image, size: int) -> np.ndarray:
         image.paste(layer, mask=layer)
     if image.mode not in ("RGB", "L"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC).convert("RGB"))
+    shape = (size, size) if enlarge else (min(image.width, size), min(image.height, size))
+    return np.asarray(image.resize(shape, Image.Resampling.BICUBIC).convert("RGB"))
 
 
 def is_image(name: str) -> bool:
@@ -160,7 +164,8 @@ def is_stray(name: str) -> bool:
 
 def class_name(name: str) -> str:
     """Valid text, spelled the same on every system: macOS stores accents apart from letters."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    valid = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", valid)
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:

@@ -109,7 +109,8 @@ def _read(tree: Tree, lists: list[tuple[str, Path]]) -> Listing:
             _add_classes(listing, path, lines, split, index)
     spellings: dict[str, str] = {}
     for name in (name for classes in listing.splits.values() for name in classes):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        visible = "".join(filter(str.isprintable, name.casefold()))
+        if (other := spellings.setdefault(visible, name)) != name:
             raise UserError(
                 f"The lists have both classes {other!r} and {name!r}. Use one spelling."
             )
@@ -136,12 +137,12 @@ def _cells(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 def _add_classes(listing: Listing, path: Path, lines: Lines, split: str, index: _Index) -> None:
     classes = listing.splits.setdefault(split, {})
-    for number, (name, *_) in lines:
+    for number, (name, *others) in lines:
         folders = index.folders.get(_key(name), [])
         folders = [f for f in folders if split_of(f.parent.name) == "train"] or folders  # ILSVRC
         if len(folders) == 1:
             classes[class_name(folders[0].name)] = list(index.tree.images(folders[0]))
-        elif folders or _header_word(name) not in LABEL_HEADERS:
+        elif folders or not any(_header_word(cell) in LABEL_HEADERS for cell in (name, *others)):
             raise UserError(
                 f"{path}, line {number}: {name!r} is neither an image file with its extension, "
                 f"nor the name of one class folder in {index.tree.root}."
@@ -163,7 +164,8 @@ def _add_images(listing: Listing, path: Path, lines: Lines, split: str, index: _
         if header and [_header_word(cell) for cell in cells] == header:
             continue
         row, where = dict(enumerate(cells)), f"{path}, line {number}"
-        name, label = row.get(file_column, ""), class_name(row.get(label_column, ""))
+        name = row.get(file_column, "")
+        label = class_name(" ".join(row.get(label_column, "").split()))
         if not (is_image(name) and label):
             raise UserError(f"{where} needs an image file and a class, and has {some(cells, 3)!r}.")
         part: str | None = split

@@ -97,7 +97,7 @@ def _draw(
 def _by_alphabet(classes: Classes, seed: int, notes: list[str]) -> dict[str, str]:
     if flat := [name for name in classes if "/" not in name]:
         raise UserError(
-            f"Omniglot's classes lie in <alphabet>/<character>/, and these do not: {some(flat, 3)}. "
+            f"Omniglot's classes lie in <alphabet>/<character>/, unlike {some(flat, 3)}. "
             "To split by class, choose the dataset `folder`."
         )
     alphabets = {name: name.split("/")[-2] for name in classes}
