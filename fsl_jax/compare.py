@@ -61,7 +61,10 @@ def tables(entries: Sequence[Entry], costs: bool = False) -> str:
     for entry in entries:
         lines = groups.setdefault(json.dumps([entry.row[field] for field in TABLE_FIELDS]), {})
         lines.setdefault(entry.label, {})[entry.row["shots"]] = entry
-    note = "Accuracy in percent, and paired differences, with 95% intervals."
+    note = (
+        "Accuracy in percent, with 95% intervals. "
+        "Differences are paired, and from a table's first line unless another is named."
+    )
     if len(groups) > 1:
         note += " Each table has its own episodes, so their lines do not pair up."
     return "\n\n".join([note, *(_table(lines, costs) for lines in groups.values())])
@@ -69,15 +72,15 @@ def tables(entries: Sequence[Entry], costs: bool = False) -> str:
 
 def _table(lines: dict[str, Line], costs: bool) -> str:
     all_shots = sorted({shots for line in lines.values() for shots in line})
-    cells = []
+    first, cells = next(iter(lines)), []
     for label, line in lines.items():
         entry = line[min(line)]
-        against = entry.against if entry.against in lines else next(iter(lines))
+        against = entry.against if entry.against in lines else first
         reference = {} if against == label else lines[against]
         cells.append({"": label})
         for shots in all_shots:
             cells[-1] |= _scores(shots, line.get(shots), reference.get(shots))
-        cells[-1]["against"] = against if reference else ""
+        cells[-1]["against"] = "" if against in (first, label) else against
         if costs:
             cells[-1]["parameters"] = f"{entry.row['parameters']:,}"
             flops = (line[shots].row["flops"] if shots in line else None for shots in all_shots)
@@ -87,12 +90,9 @@ def _table(lines: dict[str, Line], costs: bool) -> str:
             figures = " / ".join(f"{value:.2f}" if value else "-" for value in values)
             cells[-1]["published"] = f"{figures} ({entry.figure.backbone})"
 
-    title = episodes_in_words(entry.row)
-    if len(references := {line["against"] for line in cells} - {""}) == 1:
-        title += f". Differences are from {references.pop()}"
-        cells = [line | {"against": ""} for line in cells]
     columns = [name for name in max(cells, key=len) if any(line.get(name) for line in cells)]
     body = [[_escaped(line.get(name, "")) for name in columns] for line in cells]
+    title = episodes_in_words(entry.row)
     return f"{_escaped(title)}.\n\n{tabulate(body, columns, 'github', disable_numparse=True)}"
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fsl_jax.features import Encoder
 
 SIDE = 192  # small images are enlarged to this, so that lines on them can be thin
-DIMMED = 0.25  # the brightness of what no kept patch covers
+DIMMED = 0.35  # the brightness of what no kept patch covers
 
 Picture = np.ndarray | Image.Image
 Grids = tuple[int, ...]
@@ -40,6 +40,12 @@ def grids_of(encoder: "Encoder", positions: int) -> Grids:
     return tuple(encoder.grids) if encoder.kind == "pyramid" else (math.isqrt(positions),)
 
 
+def cells(grids: Grids) -> np.ndarray:
+    """Each token's left, top, right and bottom edges, from 0 to 1: [P, 4]."""
+    places = ((grid, *divmod(cell, grid)) for grid in grids for cell in range(grid * grid))
+    return np.array([np.array([x, y, x + 1, y + 1]) / grid for grid, y, x in places])
+
+
 def enlarged(image: Picture) -> Image.Image:
     picture = image if isinstance(image, Image.Image) else Image.fromarray(np.asarray(image))
     side = max(SIDE, *picture.size)
@@ -47,10 +53,10 @@ def enlarged(image: Picture) -> Image.Image:
 
 
 def dim_dropped(image: Picture, kept: np.ndarray, grids: Grids) -> Image.Image:
-    """A pixel is as bright as the share of the grids that keep its cell. Kept cells are framed."""
+    """The more grids keep a pixel's cell, the brighter it is. Kept cells are framed."""
     picture = enlarged(image)
     share = _spread(kept, grids, picture.width, Image.Resampling.NEAREST)
-    brightness = DIMMED + (1 - DIMMED) * share
+    brightness = DIMMED + (1 - DIMMED) * np.sqrt(share)
     picture = Image.fromarray((np.asarray(picture) * brightness[..., None]).astype(np.uint8))
     return framed(picture, [(position, "white") for position in np.flatnonzero(kept)], grids, 1)
 
@@ -69,12 +75,8 @@ def framed(
 ) -> Image.Image:
     """Frame the cell of each (position, colour). A patch reaches half a cell past its own."""
     picture = enlarged(image)
-    cells = [(grid, *divmod(cell, grid)) for grid in grids for cell in range(grid * grid)]
     for order, (position, colour) in enumerate(marks):
-        grid, row, column = cells[position]
-        left, top, right, bottom = (
-            np.array([column, row, column + 1, row + 1]) / grid * picture.width
-        )
+        left, top, right, bottom = cells(grids)[position] * picture.width
         inset = width * sum(position == earlier for earlier, _ in marks[:order])
         box = (left + inset, top + inset, right - 1 - inset, bottom - 1 - inset)
         ImageDraw.Draw(picture).rectangle(box, outline=colour, width=width)

@@ -1,6 +1,7 @@
 """The report's figures. Call these within `lettering.figure_style`."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from fsl_jax.data.table import Split
 from fsl_jax.report.analysis import Errors
@@ -86,13 +88,14 @@ def tsne(vectors: np.ndarray, split: Split, seed: int) -> Figure:
     classes = np.sort(np.random.default_rng(seed).permutation(len(split.classes))[:TSNE_CLASSES])
     rows = split.head(TSNE_IMAGES)
     rows = rows[np.isin(split.labels[rows], classes)]
-    method = TSNE(perplexity=min(30, len(rows) / 4), init="random", random_state=seed)
-    points = method.fit_transform(normalize(vectors[rows]))
+    method = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, init="random", random_state=seed)
+    with threadpool_limits(1):  # beside a training run, its threads would spin for minutes
+        points = method.fit_transform(normalize(vectors[rows]))
     figure = Figure((WIDTH, 5.5))
     axes = figure.subplots()
     for n, marker in zip(classes, "os^vDPX<>p", strict=False):
         axes.scatter(*points[split.labels[rows] == n].T, s=22, marker=marker, label="class")
-    legend = figure.legend(loc="outside right center", markerscale=1.5)
+    legend = figure.legend(loc="outside right center", markerscale=1.5, frameon=True)
     for text, n in zip(legend.get_texts(), classes, strict=True):
         text.set_text(lettered(split.classes[n]))  # as a label, a name like _this would be hidden
     axes.set_axis_off()
@@ -111,7 +114,8 @@ def per_class(errors: Errors, names: Sequence[str]) -> Figure:
     ):
         bars = axes.barh(range(len(column)), errors.shares.diagonal()[column], color=BLUE)
         axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=7)
-        axes.set_yticks(range(len(column)), [lettered(names[n], 22) for n in column], fontsize=8)
+        labels = [lettered(names[n], 44 // len(columns) + 8) for n in column]
+        axes.set_yticks(range(len(column)), labels, fontsize=8)
         axes.set(xlim=(0, 100), ylim=(len(columns[0]) - 0.4, -0.6), xlabel="accuracy (%)")
         axes.grid(axis="x")
     return figure
@@ -127,7 +131,7 @@ def confusion(errors: Errors, names: Sequence[str]) -> Figure:
     axes = figure.subplots()
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=np.nanmax(shares, initial=1))
     axes.set_facecolor("0.85")
-    ticks, labels = range(len(classes)), [lettered(names[n], 22) for n in classes]
+    ticks, labels = range(len(classes)), [lettered(names[n]) for n in classes]
     axes.set_xticks(ticks, labels, rotation=90, fontsize=8)
     axes.set_yticks(ticks, labels, fontsize=8)
     axes.set(xlabel="predicted class", ylabel="true class")
@@ -137,8 +141,8 @@ def confusion(errors: Errors, names: Sequence[str]) -> Figure:
 
 def sheet(rows: Sheet) -> Figure:
     columns = max(len(tiles) for _, tiles in rows)
-    titles = sum(max(bool(tile.name) + bool(tile.note) for tile in tiles) for _, tiles in rows)
-    figure = Figure((0.5 + 1.3 * columns, 1.3 * len(rows) + 0.16 * titles))
+    title_lines = sum(max(len(_title(tile)) for tile in tiles) for _, tiles in rows)
+    figure = Figure((0.5 + 1.3 * columns, 1.3 * len(rows) + 0.15 * title_lines))
     for (label, tiles), line in zip(
         rows, figure.subplots(len(rows), columns, squeeze=False), strict=True
     ):
@@ -146,7 +150,10 @@ def sheet(rows: Sheet) -> Figure:
             axes.set(xticks=[], yticks=[], frame_on=False)
         for tile, axes in zip(tiles, line, strict=False):
             axes.imshow(enlarged(tile.image))
-            title = "\n".join(filter(None, [lettered(tile.name, 18), tile.note]))
-            axes.set_title(title, fontsize=8, pad=3)
+            axes.set_title("\n".join(_title(tile)), fontsize=8, pad=3)
         line[0].set_ylabel(label)
     return figure
+
+
+def _title(tile: Tile) -> list[str]:
+    return textwrap.wrap(lettered(tile.name, 48), 22) + [tile.note] * bool(tile.note)

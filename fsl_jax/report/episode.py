@@ -39,7 +39,7 @@ class Shown:
 
     def queries(self) -> list[Tile]:
         verdicts = (
-            "right" if n == best else "wrong" for n, best in enumerate(self.logits.argmax(1))
+            "✓ right" if n == best else "✗ wrong" for n, best in enumerate(self.logits.argmax(1))
         )
         return [
             Tile(image, name, verdict)
@@ -75,9 +75,10 @@ def _patches(shown: Shown) -> Sheet:
         shown.score(support[None], shown.query).extras["partner"] for support in shown.support
     ]
     rivals = np.where(np.eye(ways, dtype=bool), -np.inf, shown.logits).argmax(1)
+    central_first = np.argsort(np.linalg.norm(attention.cells(grids) - 0.5, axis=1), kind="stable")
     masked, own, other = [], [], []
     for q, kept in enumerate(np.asarray(shown.extras["kept"])):
-        marked = list(zip(np.unique(np.flatnonzero(kept)[[0, -1]]), COLOURS, strict=False))
+        marked = list(zip(central_first[kept[central_first]], COLOURS, strict=False))
         image = attention.dim_dropped(shown.query_images[q], kept, grids)
         masked.append(Tile(attention.framed(image, marked, grids)))
         for tiles, n, name in ((own, q, ""), (other, rivals[q], shown.names[rivals[q]])):

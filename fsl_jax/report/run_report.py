@@ -104,9 +104,13 @@ def _beside_published(rows: Sequence[results.Row], dataset: str) -> list[Dots]:
     own: dict[str, Dots] = {}
     for row in sorted(rows, key=lambda row: row["episodes"]):
         if row["dataset"] == dataset and published.is_standard(row) and not row["corruption"]:
-            label = f"this run: {compare.variant(row, rows)}"
-            line = own.setdefault(label, Dots(label, {}, {}))
-            line.accuracy[row["shots"]], line.interval[row["shots"]] = row["accuracy"], row["ci95"]
+            scores = {compare.variant(row, rows): row}
+            if row["features"] == rows[0]["features"]:
+                scores["ProtoNet, same features"] = row["protonet"]
+            for label, score in scores.items():
+                line = own.setdefault(label, Dots(f"this run: {label}", {}, {}))
+                line.accuracy[row["shots"]] = score["accuracy"]
+                line.interval[row["shots"]] = score["ci95"]
     theirs = published.comparisons(dataset) if own else []
     return [*own.values(), *(Dots(f"{f.method} ({f.backbone})", f.accuracy, {}) for f in theirs)]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from fsl_jax.config import checks, loading
+from fsl_jax.config.defaults import defaults
 from fsl_jax.errors import UserError, check_choice, suggest
 from fsl_jax.model import published_architecture
 from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
@@ -26,8 +27,15 @@ class Job(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Jobs with one key give the same results."""
-        content = json.dumps([str(self.workdir), self.config.to_dict()], sort_keys=True)
+        """Names its results. Training's options are not in it: a run refuses any but its own."""
+        usual = loading.flatten(defaults(self.config.head.name))
+        tested = {
+            name: value
+            for name, value in loading.flatten(self.config).items()
+            # Leaving out defaults keeps the key when a later version adds an option.
+            if name.startswith("head.") or (name.startswith(TEST_OPTIONS) and value != usual[name])
+        }
+        content = json.dumps([str(self.workdir), tested], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def chain(self) -> Iterator["Job"]:
