@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax.backbones import Backbone
-from fsl_jax.resample import resize, resize_matrix
+from fsl_jax.resample import enlarge, resize, resize_matrix
 from fsl_jax.types import Training
 
 KINDS = ("vector", "map", "pyramid")
@@ -56,6 +56,8 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, images: Array, training: Training | None = None) -> Array:
         chex.assert_shape(images, (None, None, None, 3))
+        if self.backbone.published and self.kind != "pyramid" and images.shape[1] < self.size:
+            images = jax.vmap(lambda image: enlarge(image, self.size))(images)
         x = (images / jnp.float32(255) - jnp.array(PIXEL_MEAN)) / jnp.array(PIXEL_STD)
         if self.kind == "pyramid":
             x, training = self._cut_patches(x, training)
@@ -82,4 +84,6 @@ class Encoder(nn.Module):
     @nn.nowrap
     def input_size(self, stored_size: int) -> int:
         """The side at which augmentation should hand images over, so that none is resized twice."""
-        return stored_size if self.kind == "pyramid" else self.size
+        if self.kind == "pyramid":
+            return stored_size
+        return min(stored_size, self.size) if self.backbone.published else self.size

@@ -1,6 +1,9 @@
 """Cropping and resizing as two matrix products, so that a box can vary under jit."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -16,6 +19,22 @@ def resize_matrix(start: Array | float, stop: Array | float, length: int, size: 
     weights = jnp.maximum(1 - jnp.abs(source - target) / jnp.maximum(step, 1), 0)
     weights *= (source + 0.5 > start) & (source - 0.5 < stop)
     return weights / weights.sum(-1, keepdims=True)
+
+
+def enlarge(image: Any, size: int) -> Any:
+    """[H, W, 3] from 0 to 255, in NumPy or JAX -> float [size, size, 3], by Lanczos' 5 lobes.
+
+    To a network trained on large photos, the creases that shorter filters leave are texture.
+    """
+    rows, columns = (_lanczos_matrix(length, size) for length in image.shape[:2])
+    tall = (rows @ image.reshape(len(image), -1)).reshape(size, -1, 3)
+    return (columns @ tall).clip(0, 255)
+
+
+def _lanczos_matrix(length: int, size: int, lobes: int = 5) -> np.ndarray:
+    offsets = np.arange(length) + 0.5 - (np.arange(size)[:, None] + 0.5) * length / size
+    weights = np.sinc(offsets) * np.sinc(offsets / lobes) * (np.abs(offsets) < lobes)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def resample(image: Array, rows: Array, columns: Array) -> Array:

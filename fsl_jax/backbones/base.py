@@ -1,6 +1,6 @@
 """What every backbone is."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from fsl_jax.types import Features, Training
 
 class Backbone(nn.Module):
     """Normalised images [B, H, W, 3] -> float32 features. `dtype` is that of the arithmetic."""
+
+    published: ClassVar[bool] = False  # its weights come from large photos
 
     dtype: Any = jnp.float32
     remat: bool = False  # recompute each block in the backward pass, to save memory

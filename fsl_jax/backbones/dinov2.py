@@ -1,6 +1,6 @@
 """DINOv2's Vision Transformer (Oquab et al., 2023). Layers are named as in its published files."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import chex
 import flax.linen as nn
@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fsl_jax import ops
 from fsl_jax.backbones.base import Backbone
 from fsl_jax.types import Features, Training
+
+POOLING_SHARPNESS = 10.0
 
 
 class Block(nn.Module):
@@ -62,7 +65,7 @@ class Block(nn.Module):
 
 
 class DINOv2(Backbone):
-    """The map is the patch tokens, and the vector is the class token."""
+    published: ClassVar[bool] = True
 
     width: int = 384
     depth: int = 12
@@ -73,8 +76,19 @@ class DINOv2(Backbone):
     grid: int = 37  # the side of the position table
     epsilon: float = 1e-6
 
-    @nn.compact
     def __call__(self, images: Array, training: Training | None = None) -> Features:
+        """The map is the patch tokens. The vector is the class token plus the patches like it.
+
+        Those are mostly the object's, and the sum classifies better than the class token alone.
+        """
+        class_token, patches = self.tokens(images)
+        likeness = jnp.einsum("bc,byxc->byx", ops.normalize(class_token), ops.normalize(patches))
+        weights = jax.nn.softmax(POOLING_SHARPNESS * likeness, (1, 2))
+        return Features(patches, class_token + jnp.einsum("byx,byxc->bc", weights, patches))
+
+    @nn.compact
+    def tokens(self, images: Array) -> tuple[Array, Array]:
+        """The last layer's class token [B, C] and patch tokens [B, H, W, C]."""
         window = (self.patch, self.patch)
         name = "embeddings.patch_embeddings.projection"
         x = nn.Conv(self.width, window, window, "VALID", dtype=self.dtype, name=name)(images)
@@ -100,7 +114,7 @@ class DINOv2(Backbone):
             x = self.rematerialised(Block)(*options, name=f"encoder.layer.{i}")(x)
         x = nn.LayerNorm(self.epsilon, name="layernorm")(x)
         chex.assert_shape(x, (batch, 1 + rows * columns, self.width))
-        return Features(x[:, 1:].reshape(batch, rows, columns, self.width), x[:, 0])
+        return x[:, 0], x[:, 1:].reshape(batch, rows, columns, self.width)
 
     @property
     def least_size(self) -> int:

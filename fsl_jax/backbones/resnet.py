@@ -1,6 +1,6 @@
 """The ImageNet ResNets (He et al., 2016). Layers are named as in timm's published files."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jax import Array
@@ -32,6 +32,8 @@ class Block(nn.Module):
 
 
 class ResNet(Backbone):
+    published: ClassVar[bool] = True
+
     depths: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from fsl_jax.backbones import pretrained
 from fsl_jax.config.defaults import defaults
 from fsl_jax.errors import UserError, check_choice
 
@@ -164,10 +165,32 @@ def _fast(config: ConfigDict, preset: Preset) -> None:
     config.validation.images_per_class = 300
 
 
+def _pretrained(config: ConfigDict, preset: Preset) -> None:
+    """A frozen DINOv2, under which only a head with parameters trains."""
+    config.backbone.update(name=pretrained.DEFAULT, frozen=True)
+    config.features.size = pretrained.SIZE
+    if config.features.kind != "vector":  # these heads compare all pairs of positions
+        config.features.update(kind="map", size=pretrained.SIZE // 2)
+    if preset.image_size > 32:  # the files may hold more pixels than the benchmarks use
+        config.data.image_size = pretrained.SIZE
+    config.train.update(
+        steps=300 if config.head.name in ("ssformers", "can", "feat", "relation") else 0,
+        optimizer="adamw",
+        learning_rate=1e-4,
+        backbone_rate=0.1,
+        weight_decay=0.0,
+        warmup=0.05,
+        validations=3,
+    )
+    config.validation.update(episodes=500, images_per_class=50)
+    config.eval.update(episodes=2000, images_per_class=100)
+
+
 RECIPES = {
     "paper": _paper,
     "paper_conv": _paper_conv,
     "paper_semi": _paper_semi,
     "small": _small,
     "fast": _fast,
+    "pretrained": _pretrained,
 }
