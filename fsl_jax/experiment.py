@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from fsl_jax import heads, results, runtime, testing
@@ -22,7 +21,7 @@ from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluate import Protocol, evaluate
 from fsl_jax.inference import Bound, with_training_mean
-from fsl_jax.model import Model
+from fsl_jax.model import Model, shapes
 from fsl_jax.objectives import Episodic, WholeClass
 from fsl_jax.train import Stage, train
 from fsl_jax.types import Weights
@@ -80,7 +79,7 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     if (name := overrides.get("data.name", trained_on)) != trained_on:
         config.data = recipes.recipe(trained_head, name).data
     if (head := overrides.get("head.name", trained_head)) != trained_head:
-        _suit_head(config, heads.find(head))
+        models.suit_head(config, heads.find(head))
     loading.override(config, overrides)
     checks.check_options(config)
     model = models.build(config, len(about["training_classes"]))
@@ -97,17 +96,6 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     testing.check(dataset, tested.name, testing.protocol(config))
     with workdir.lock():
         return testing.run_test(config, model, weights, dataset, workdir)
-
-
-def _suit_head(config: ConfigDict, head: type[heads.Head]) -> None:
-    """Drop what the run chose for its own head and another cannot use. Overrides come after."""
-    if config.features.kind not in head.feature_kinds:
-        config.features.kind = head.feature_kinds[0]
-    if head.transductive:
-        config.eval.self_training = False
-    if head.recruit is heads.Head.recruit:
-        for section in (config.train, config.eval):
-            section.update(unlabeled=0, distractors=0)
 
 
 def make_stage(name: str, config: ConfigDict, model: Model, dataset: Dataset) -> Stage:
@@ -146,22 +134,18 @@ def initial_weights(config: ConfigDict, model: Model) -> Weights:
     weights = jax.device_get(model.init(jax.random.PRNGKey(config.seed)))
     if source := config.backbone.from_run:
         other = Workdir(source).trained()
-        if _shapes(other.weights["encoder"]) != _shapes(weights["encoder"]):
+        if shapes(other.weights["encoder"]) != shapes(weights["encoder"]):
             theirs = other.config.backbone
             raise UserError(
                 f"The backbone in {source} does not fit this run's. Set "
                 f"--config.backbone.name={theirs.name} --config.backbone.widths='{theirs.widths}'."
             )
         weights["encoder"] = other.weights["encoder"]
-        if _shapes(other.weights["classifier"]) == _shapes(weights["classifier"]):
+        if shapes(other.weights["classifier"]) == shapes(weights["classifier"]):
             weights["classifier"] = other.weights["classifier"]
     elif models.published_architecture(name := config.backbone.name):
         weights["encoder"] = pretrained.encoder_variables(name, model.encoder.backbone)
     return weights
-
-
-def _shapes(tree: Any) -> Any:
-    return jax.tree.map(np.shape, tree)
 
 
 def _check_trainable(config: ConfigDict, model: Model, weights: Weights) -> None:
@@ -181,7 +165,7 @@ def _head_variables(config: ConfigDict, model: Model, weights: Weights, trained_
     needed = jax.eval_shape(model.init, jax.random.PRNGKey(0))["head"]
     if not needed:
         return {}
-    if config.head.name != trained_head or _shapes(needed) != _shapes(weights["head"]):
+    if config.head.name != trained_head or shapes(needed) != shapes(weights["head"]):
         raise UserError(
             f"{config.head.name} with these options has parameters that this run did not train. "
             "Train them in a new run that starts from this one: --config.backbone.from_run=RUN."

@@ -13,6 +13,7 @@ from fsl_jax.memory import memory_advice
 VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
     "eval": "test a finished run again",
+    "predict": "classify your own photos from a few examples",
     "report": "draw a finished run's figures and page",
     "compare": "compare runs on identical episodes",
     "sweep": "run a table of either paper",

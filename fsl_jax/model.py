@@ -1,10 +1,12 @@
 """Config -> encoder, head and global classifier. Refuses combinations that cannot work."""
 
 import dataclasses
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -72,6 +74,21 @@ def build(config: ConfigDict, training_classes: int) -> Model:
         _backbone(config), frozen=config.backbone.frozen, parent=None, **config.features.to_dict()
     )
     return Model(encoder, head, GlobalClassifier(training_classes, config.classifier.cosine_scale))
+
+
+def suit_head(config: ConfigDict, head: type[Head]) -> None:
+    """Drop what the run chose for its own head and another cannot use. Overrides come after."""
+    if config.features.kind not in head.feature_kinds:
+        config.features.kind = head.feature_kinds[0]
+    if head.transductive:
+        config.eval.self_training = False
+    if head.recruit is Head.recruit:
+        for section in (config.train, config.eval):
+            section.update(unlabeled=0, distractors=0)
+
+
+def shapes(tree: Any) -> Any:
+    return jax.tree.map(np.shape, tree)
 
 
 def published_architecture(name: str) -> str:

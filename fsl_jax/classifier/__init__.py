@@ -1,0 +1,1 @@
+"""A user's own photos -> predictions, by the inference that the benchmarks use."""

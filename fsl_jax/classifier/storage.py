@@ -1,0 +1,108 @@
+"""A classifier as one safetensors file, which needs neither the hub, its run nor its photos."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from fsl_jax.classifier.audit import Audit
+from fsl_jax.classifier.core import Classifier
+from fsl_jax.classifier.examples import Examples
+from fsl_jax.classifier.network import Network, open_network
+from fsl_jax.config import loading
+from fsl_jax.errors import UserError
+
+FORMAT = 1
+KEY = "fsl_jax.classifier"  # in the file's metadata
+
+
+def open_classifier(source: str | Path, head: str | None, options: Mapping[str, Any]) -> Classifier:
+    """A saved classifier; or one with no examples yet, from anything `open_network` takes."""
+    options = {**options, "head.name": head} if head else options
+    if not Path(source).expanduser().is_file():
+        return Classifier(open_network(os.fspath(source)).changed(options))
+    saved = load(source)
+    if not options:
+        return saved
+    network = saved.network.changed(options)
+    if network.config.features != saved.network.config.features:
+        raise UserError(
+            f"The examples in {source} were embedded as other features than these options need. "
+            "Make a new classifier from the photos."
+        )
+    return Classifier(network, saved.examples)
+
+
+def save(classifier: Classifier, path: str | Path) -> None:
+    path, examples = check_target(path), classifier.examples
+    tree = {
+        "weights": classifier.network.weights,
+        "tokens": examples.tokens,
+        "audit": classifier.audit._asdict(),
+    }
+    about = {
+        "format": FORMAT,
+        "config": classifier.network.config.to_dict(),
+        "examples": [examples.labels, examples.digests, examples.names],
+    }
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    tensors = {k: np.asarray(v, order="C") for k, v in flatten_dict(tree, sep="/").items()}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(tensors, {KEY: json.dumps(about)}))
+
+
+def load(path: str | Path) -> Classifier:
+    path = Path(path).expanduser()
+    if (about := _about(path)) is None:
+        raise UserError(f"{path} is not a saved classifier, or is damaged.")
+    if about["format"] > FORMAT:
+        raise UserError(f"{path} has format {about['format']}. Upgrade fsl_jax to read it.")
+    tree = unflatten_dict(safetensors.numpy.load_file(path), sep="/")
+    return Classifier(
+        Network(loading.from_stored(about["config"]), tree["weights"]),
+        Examples(tree["tokens"], *about["examples"]),
+        Audit(**tree["audit"]),
+    )
+
+
+def _about(path: Path) -> dict[str, Any] | None:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return json.loads((file.metadata() or {})[KEY])
+    except (safetensors.SafetensorError, KeyError, ValueError):
+        return None
+
+
+def check_target(path: str | Path, start: bytes | None = None) -> Path:
+    """Refuse to replace anything but an earlier output: one with this `start`, or a classifier."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    elif not (path.is_file() and _is_earlier_output(path, start)):
+        raise UserError(f"{path} exists and is not such an output. Give another file name.")
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"{path.parent.resolve()} cannot be written to. Choose another folder.")
+    return path
+
+
+def _is_earlier_output(path: Path, start: bytes | None) -> bool:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    return not head or (start in head if start else _about(path) is not None)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
