@@ -2,7 +2,7 @@
 
   python benchmarks/large_data.py --scratch DIR [PART ...]
 
-It needs Linux, and 50 GB in DIR, which is yours to delete afterwards. The parts, in their order:
+It needs Linux, and 45 GB in DIR, which is yours to delete afterwards. The parts, in their order:
   generate  write three datasets of growing size, as MetaOptNet's .npz files
   load      decode each into an empty cache
   speed     time training and test episodes, streamed and resident
@@ -51,7 +51,10 @@ def config_of(scratch: Path, divisor: int, method: str = "ssformers") -> ConfigD
 
 
 def report(**row: Any) -> None:
-    print(json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()}))
+    print(
+        json.dumps({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()}),
+        flush=True,
+    )
 
 
 @contextlib.contextmanager
@@ -60,14 +63,15 @@ def measured(**row: Any) -> Iterator[None]:
     peak, done = [0], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.02):
+        while not (peak[0] and done.wait(0.02)):
             (kib,) = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
             peak[0] = max(peak[0], 1024 * int(kib))
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     wall, cpu = time.perf_counter(), time.process_time()
     yield
     done.set()
+    watcher.join()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     report(**row, seconds=wall, cpu_seconds=cpu, peak_anonymous_gb=peak[0] / 1e9)
 

@@ -267,8 +267,9 @@ def test_every_bad_image_is_named_and_skipped_only_on_request(root):
 
 
 def test_many_bad_images_are_listed_in_a_file(root):
+    stored.split_folders(root)
     for number in range(60):
-        write(stored.split_folders(root) / f"train/n00000001/bad{number}.jpg", "")
+        write(root / f"train/n00000001/bad{number}.jpg", "")
     with pytest.raises(UserError, match="All 60 are listed in"):
         load(root)
     (listed,) = runtime.cache_dir().glob("data/*/unreadable.txt")
@@ -329,12 +330,20 @@ def test_failed_downloads_are_named(root, writer, damage, message):
         load(root)
 
 
-def test_a_changed_byte_in_an_archive_is_noticed(root):
-    archive = stored.packed(stored.cifar_binary(root))
+@pytest.mark.parametrize(
+    "writer",
+    [
+        lambda root: stored.packed(stored.cifar_binary(root)),
+        lambda root: stored.ren_tiered(root, "npz") / "val_images.npz",
+    ],
+)
+def test_a_changed_byte_in_an_archive_is_noticed(root, writer):
+    archive = writer(root)
     content = bytearray(archive.read_bytes())
     content[len(content) // 2] ^= 1
+    archive.write_bytes(content)
     with pytest.raises(UserError, match="damaged"):
-        load(write(archive, bytes(content)), "cifar_fs")
+        load(root)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import re
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from fsl_jax.data import archives, pickles
 from fsl_jax.data.listing import (
@@ -132,11 +134,32 @@ def _read_splits(files: list[tuple[re.Match[str], Path]], scratch: Path) -> List
 def _open(file: Path, scratch: Path) -> Any:
     if file.suffix.lower() != ".npz":
         return pickles.load(file)
-    # Inside an npz, an array cannot be mapped. The copy frees its disk space with its map.
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as npz:
+        members = npz.infolist()
+        if all(m.compress_type == zipfile.ZIP_STORED for m in members) and not npz.testzip():
+            return {Path(m.filename).stem: _map(file, _data_offset(file, m)) for m in members}
+    # Compressed, or damaged, which unpacking reports. The copy frees its disk space with its map.
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         archives.unpack(file, Path(folder))
-        maps = {path.stem: np.load(path, mmap_mode="r") for path in Path(folder).iterdir()}
-    return {key: np.asarray(array) for key, array in maps.items()}
+        return {path.stem: _map(path, 0) for path in Path(folder).iterdir()}
+
+
+def _data_offset(file: Path, member: zipfile.ZipInfo) -> int:
+    """A member's header has 30 bytes, and ends with the lengths of two fields that follow it."""
+    lengths = np.fromfile(file, "<u2", 2, offset=member.header_offset + 26)
+    return member.header_offset + 30 + int(lengths.sum())
+
+
+def _map(file: Path, offset: int) -> np.ndarray:
+    """The .npy content at `offset`. Given an npz, `np.load` would read gigabytes into memory."""
+    with file.open("rb") as npy:
+        npy.seek(offset)
+        first = npy_format.read_magic(npy) == (1, 0)
+        read = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read(npy)
+        if dtype.hasobject:
+            raise ValueError("it has Python objects, which could run code")
+        return np.asarray(np.memmap(npy, dtype, "r", npy.tell(), shape, "F" if fortran else "C"))
 
 
 def _by_class_dict(file: Path, content: dict[str, Any]) -> Classes:

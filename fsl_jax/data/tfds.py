@@ -44,7 +44,8 @@ def _read_split(builder: Any, split: str, copy: Path) -> Classes:
     image_key, label_key = (_key(builder.info, k) for k in (features.Image, features.ClassLabel))
     names, count = builder.info.features[label_key].names, builder.info.splits[split].num_examples
     classes: Classes = {}
-    spans, where = [], f"{builder.info.name}'s {split} split"
+    spans: list[tuple[int, int]] = []  # each image's start and length
+    where = f"{builder.info.name}'s {split} split"
 
     def fetch(number: int) -> bytes:
         with copy.open("rb") as file:
