@@ -131,7 +131,8 @@ def find(dataset: str, method: str, backbone: str) -> Figure | None:
 
 def is_standard(row: dict[str, object]) -> bool:
     """Whether a row of results.json has the task that published figures have."""
-    return (row["split"], row["ways"], row["dirichlet"], row["unlabeled"]) == ("test", 5, 0, 0)
+    task = row["split"], row["ways"], row["dirichlet"], row["labeled_fraction"]
+    return task == ("test", 5, 0, 1)
 
 
 def _figure(method: str, backbone: str, pair: Pair, source: str) -> Figure:

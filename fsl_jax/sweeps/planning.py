@@ -131,7 +131,8 @@ class _Planner:
         if not self._shots_are_given():
             options["eval.shots"] = BOTH_SHOTS
         config = self._load(run, options | {**run.options, **self._scoped_to(run.name)})
-        if not (config.pretrain.steps or config.backbone.from_run):
+        given = config.backbone.from_run or published_architecture(config.backbone.name)
+        if not (config.pretrain.steps or given):
             raise UserError(
                 f"It needs a pre-trained backbone, and {config.recipe} has no pre-training here. "
                 "Set --config.pretrain.steps or --config.backbone.from_run=RUN."
