@@ -9,7 +9,6 @@ def get_config(spec: str = "") -> ConfigDict:
     config = recipe("can", spec)
     config.train.update(metric_weight=0.5, global_weight=1.0)
     if config.recipe != "paper":
-        config.pretrain.dense = True
         config.train.episodes_per_step = 4
         return config
 

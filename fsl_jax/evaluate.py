@@ -99,12 +99,15 @@ def predictions(
             bar.update(count)
 
 
-def episodes_per_call(features: Feed, task: Task, episodes: int, self_training: bool = False) -> int:
+def episodes_per_call(
+    features: Feed, task: Task, episodes: int, self_training: bool = False
+) -> int:
     queries = task.ways * task.queries
     slots = task.shots + queries * self_training
     gathered = (task.images + self_training * task.ways * queries) * math.prod(features.row_shape)
     pairwise = queries * inference.pairwise_bytes((task.ways, slots, features.row_shape[0]))
-    per_device = max(runtime.working_bytes() // (gathered * features.dtype.itemsize + pairwise), 1)
+    episode_bytes = gathered * features.dtype.itemsize + pairwise
+    per_device = max(2 * runtime.working_bytes() // episode_bytes, 1)
     return min(per_device * jax.device_count(), episodes, sampling.BLOCK)
 
 

@@ -18,26 +18,24 @@ from fsl_jax.layers import BatchNorm
 from fsl_jax.types import Scores, Support, Training
 
 
-class Fusion(nn.Module):
-    """Eq. 2 and 3: correlations [Q, N, P, P] of own with other positions -> attention [Q, N, P]."""
+class MetaLearner(nn.Module):
+    """Eq. 3: each position's mean correlation with the other map [Q, N, P] -> a fusion kernel."""
 
     kind: str
     reduction: int
-    temperature: float
 
     @nn.compact
     def __call__(self, correlation: Array, training: Training | None) -> Array:
         check_choice("head.fusion", self.kind, ("meta", "learned", "mean"))
         positions = correlation.shape[-1]
         if self.kind == "meta":
-            hidden = nn.Dense(max(positions // self.reduction, 4), name="w1")(correlation.mean(2))
+            hidden = nn.Dense(max(positions // self.reduction, 4), name="w1")(correlation)
             hidden = nn.relu(BatchNorm(name="bn")(hidden, training))
-            kernel = nn.Dense(positions, name="w2")(hidden)[:, :, None]
-        elif self.kind == "learned":
-            kernel = self.param("kernel", nn.initializers.ones, (positions,))
-        else:
-            kernel = jnp.ones(positions)
-        return jax.nn.softmax((correlation * kernel).mean(-1) / self.temperature)
+            return nn.Dense(positions, name="w2")(hidden)
+        kernel = jnp.ones_like(correlation)
+        if self.kind == "learned":
+            kernel *= self.param("kernel", nn.initializers.ones, (positions,))
+        return kernel
 
 
 class CAN(Head):
@@ -50,24 +48,48 @@ class CAN(Head):
 
     @nn.compact
     def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        maps, unit_query = ops.class_maps(support), ops.normalize(query)
-        correlation = jnp.einsum("qic,njc->qnij", unit_query, ops.normalize(maps))  # Eq. 1
-        fuse = Fusion(self.fusion, self.reduction, self.temperature, name="fuse")
-        class_attention = fuse(correlation.swapaxes(2, 3), training)
-        query_attention = fuse(correlation, training)
+        """Neither Eq. 1's correlations [Q, N, P, P] nor the attended maps [Q, N, P, C] are built.
 
-        # The attended maps [Q, N, P, C] are never built. Pooling one is a weighted sum of its
-        # positions, so its dot products follow from the correlations, and its norm from the
-        # plain map's Gram matrix.
-        class_weights = jax.vmap(_pooling_weights, (1, 0), 1)(1 + class_attention, maps)
-        query_weights = jax.vmap(_pooling_weights)(1 + query_attention, query)
-        # Eq. 4. A position's cosine does not change under its own positive weight.
-        position_logits = self.scale * (correlation * class_weights[:, :, None]).sum(-1)
-        logits = (position_logits * query_weights).sum(-1)  # Eq. 7
-        chex.assert_shape(logits, (len(query), len(maps)))
-        extras = {"class_attention": class_attention, "query_attention": query_attention}
-        return Scores(logits, extras | {"position_logits": position_logits})
+        The paper only ever takes weighted sums of correlations, and a weighted sum of cosines is
+        one dot product with the weighted sum of the unit vectors.
+        """
+        check_episode(support, query)
+        queries, positions, _ = query.shape
+        maps = ops.class_maps(support)
+        unit_maps = ops.normalize(maps)
+        to_unit = ops.inverse_norm(jnp.sum(query * query, -1))[:, None]  # [Q, 1, P]
+
+        def along_query(vectors: Array) -> Array:
+            """[Q, N, C] -> their dot products with the query's unit vectors, [Q, N, P]."""
+            return jnp.einsum("qic,qnc->qin", query, vectors).swapaxes(1, 2) * to_unit
+
+        def attend(fused: Array) -> Array:
+            return jax.nn.softmax(fused / (positions * self.temperature))  # Eq. 2
+
+        # One meta-learner serves both directions. A map's kernel weighs the other's positions.
+        meta = MetaLearner(self.fusion, self.reduction, name="fuse")
+        with_mean_class = jnp.einsum("qic,nc->qin", query, unit_maps.mean(1)).swapaxes(1, 2)
+        class_kernel = meta(with_mean_class * to_unit, training)
+        mean_query = jnp.einsum("qi,qic->qc", to_unit[:, 0], query) / positions
+        query_kernel = meta(jnp.einsum("qc,njc->qnj", mean_query, unit_maps), training)
+
+        fused_maps = jnp.einsum("qnj,njc->nqc", query_kernel, unit_maps)
+        query_attention = attend(along_query(fused_maps.swapaxes(0, 1)))
+        # One pass over the query gives both of the sums that are taken over its positions.
+        weights = jnp.concatenate([class_kernel * to_unit, 1 + query_attention], 1)
+        fused_query, pooled_query = jnp.split(jnp.einsum("qni,qic->qnc", weights, query), 2, 1)
+        class_attention = attend(jnp.einsum("qnc,njc->nqj", fused_query, unit_maps))
+        pooled_class = jnp.einsum("nqj,njc->nqc", 1 + class_attention, maps).swapaxes(0, 1)
+
+        logits = self.scale * ops.paired_cosine(pooled_query, pooled_class)  # Eq. 7
+        chex.assert_shape(logits, (queries, len(maps)))
+        extras = {
+            "class_attention": class_attention.swapaxes(0, 1),
+            "query_attention": query_attention,
+            # Eq. 4. A position's cosine does not change under its own positive weight.
+            "position_logits": self.scale * along_query(ops.normalize(pooled_class)),
+        }
+        return Scores(logits, extras)
 
     def loss(
         self, support: Support, query: Array, labels: Array, training: Training
@@ -80,10 +102,3 @@ class CAN(Head):
         """Eq. 6 reads the query map as attended for its true class."""
         attention = scores.extras["query_attention"][jnp.arange(len(query)), labels]
         return query * (1 + attention[..., None])
-
-
-def _pooling_weights(attention: Array, feature_map: Array) -> Array:
-    """Weights [A, P] that sum a map's unit vectors [P, C] to each attended map's unit vector."""
-    gram = feature_map @ feature_map.T
-    pooled_scale = ops.inverse_norm(jnp.sum(attention @ gram * attention, -1, keepdims=True))
-    return attention * pooled_scale / ops.inverse_norm(jnp.sum(feature_map * feature_map, -1))

@@ -52,10 +52,11 @@ class SSFormers(Head):
         sections = (self.key_width, 2 * self.key_width)
         query_q, _, query_v = jnp.split(query, sections, -1)
         _, support_k, support_v = jnp.split(patches, sections, -1)
-        relation = jnp.einsum("qpc,njc->qpnj", query_q, support_k) / self.key_width**0.5  # Eq. 1
+        relation = jnp.einsum("qpc,njc->qpnj", query_q, support_k / self.key_width**0.5)  # Eq. 1
         partner, kept = self._sparse_mask(relation, real)  # Eq. 2 to 4
         # Eq. 5. The mask multiplies the logits, so a dropped patch attends to its class evenly.
-        attention = ops.masked_softmax(relation * kept[..., None, None], real)
+        sparse = jnp.moveaxis(relation, 2, 0) * kept[..., None]  # [N, Q, P, J]
+        attention = ops.masked_softmax(sparse, real[:, None, None])
         if training is not None and self.attention_dropout:
             stays = jax.random.bernoulli(training.key, 1 - self.attention_dropout, attention.shape)
             attention *= stays / (1 - self.attention_dropout)
@@ -64,7 +65,7 @@ class SSFormers(Head):
             logits = similarity.max(-1).sum(-1)  # Eq. 8
         else:
             logits = jnp.trace(similarity, axis1=-2, axis2=-1)
-        return Scores(logits, {"kept": kept, "partner": partner})
+        return Scores(logits.T, {"kept": kept, "partner": partner})
 
     def recruit(self, support: Support, unlabeled: Array) -> Support:
         """Section 5.4. A support patch recruits at most one patch, so twice the slots suffice."""
@@ -92,24 +93,24 @@ class SSFormers(Head):
 
 
 def aligned_cosine(query_v: Array, support_v: Array, attention: Array) -> Array:
-    """Cosines [Q, N, P, P] between query values and the aligned prototypes, attention x values.
+    """Cosines [N, Q, P, P] between query values and the aligned prototypes, attention x values.
 
-    The prototypes are [Q, N, P, C], and are not built while a class has fewer patches than
+    The prototypes are [N, Q, P, C], and are not built while a class has fewer patches than
     channels: v . (a V) = (v V^T) . a, and |a V|^2 = a (V V^T) a^T with one V V^T per class.
     """
     (queries, positions, channels), (ways, patches, _) = query_v.shape, support_v.shape
-    chex.assert_shape(attention, (queries, positions, ways, patches))
+    chex.assert_shape(attention, (ways, queries, positions, patches))
     if patches < channels:
-        overlap = jnp.einsum("qic,njc->qinj", query_v, support_v)
-        dots = jnp.einsum("qinj,qpnj->qnip", overlap, attention)
+        overlap = jnp.moveaxis(jnp.einsum("qic,njc->qinj", query_v, support_v), 2, 0)
+        dots = jnp.einsum("nqij,nqpj->nqip", overlap, attention)
         gram = jnp.einsum("njc,nkc->njk", support_v, support_v)
-        squared = jnp.einsum("qpnj,njk,qpnk->qnp", attention, gram, attention)
+        squared = jnp.sum(jnp.einsum("nqpj,njk->nqpk", attention, gram) * attention, -1)
     else:
-        aligned = jnp.einsum("qpnj,njc->qnpc", attention, support_v)
-        dots = jnp.einsum("qic,qnpc->qnip", query_v, aligned)
+        aligned = jnp.einsum("nqpj,njc->nqpc", attention, support_v)
+        dots = jnp.einsum("qic,nqpc->nqip", query_v, aligned)
         squared = jnp.sum(aligned * aligned, -1)
     query_scale = ops.inverse_norm(jnp.sum(query_v * query_v, -1))
-    return dots * ops.inverse_norm(squared)[:, :, None] * query_scale[:, None, :, None]
+    return dots * ops.inverse_norm(squared)[:, :, None] * query_scale[..., None]
 
 
 def mutual_recruits(support: Support, unlabeled: Array) -> tuple[Array, Array]:
