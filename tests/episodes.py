@@ -6,6 +6,8 @@ import numpy as np
 from fsl_jax import heads
 from fsl_jax.model import init_head
 
+PARAMETER_FREE = ("ridge", "logistic", "simpleshot", "matching", "dn4", "deepemd", "tim", "pt_map")
+
 
 def clustered(seed, ways, shots, queries, positions, channels, noise=1.0):
     """Support [N, S, P, C], query [N x queries, P, C] and its labels: noisy copies of N maps."""

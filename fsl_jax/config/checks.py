@@ -31,7 +31,7 @@ RANGES = {  # the first pattern that matches an option applies; both ends are al
     "head.penalty": (1e-4, MANY),
     "head.*steps": (1, 100_000),
     "head.neighbours": (1, 100),
-    "head.sharpness": (0, 200),
+    "head.sharpness": (0, 50),  # beyond it, Sinkhorn's kernel leaves float32's range
     "head.power": (0.01, 1),
     "head.temperature": (1e-6, MANY),
     "*.labeled_fraction": (0.001, 1),

@@ -1,0 +1,199 @@
+"""The contract of every head. A new file in fsl_jax/heads/ comes under it by being there."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl import flags
+from episodes import clustered, random_variables
+
+from fsl_jax import heads, inference
+from fsl_jax.backbones import Backbone
+from fsl_jax.features import Encoder
+from fsl_jax.inference import Bound
+from fsl_jax.types import Features, Support, Training
+
+WAYS, SLOTS, QUERIES, POSITIONS, CHANNELS = 3, 3, 6, 4, 12
+SHOTS = np.array([1, 2, 2])  # the last slot of every class is padding
+
+OPTIONS = {name: {"name": name} for name in heads.names()} | {
+    "protonet-cosine": {"name": "protonet", "metric": "cosine"},
+    "ssformers-best_claim": {"name": "ssformers", "mask_rule": "best_claim"},
+    "ssformers-dropout": {"name": "ssformers", "attention_dropout": 0.3},
+    "ssformers-no_attention": {"name": "ssformers", "attention": False},
+    "ssformers-cosine": {"name": "ssformers", "matching": "cosine"},
+    "ssformers-neither": {"name": "ssformers", "attention": False, "matching": "cosine"},
+    "can-mean": {"name": "can", "fusion": "mean"},
+    "can-learned": {"name": "can", "fusion": "learned"},
+    "relation-cross_entropy": {"name": "relation", "squared_error": False},
+}
+SELF_TRAINING = [f"{name}+T" for name in ("can", "ssformers", "matching")]
+CASES = [*OPTIONS, *SELF_TRAINING]
+INDUCTIVE = [case for case in OPTIONS if not heads.find(OPTIONS[case]["name"]).transductive]
+
+assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-3, atol=1e-3)
+
+
+class Subject:
+    """A head with random variables, and the compiled functions that the tests share."""
+
+    def __init__(self, head, self_training=False):
+        self.head, self.self_training = head, self_training
+        self.variables = random_variables(head, (POSITIONS, CHANNELS))
+        self.logits = jax.jit(self.uncompiled_logits)
+        self.gradients = jax.jit(jax.value_and_grad(self._loss, (0, 1, 2)))
+
+    def scores(self, support, query):
+        """Of prepared tokens."""
+        return inference.score(Bound(self.head, self.variables), support, query, self.self_training)
+
+    def prepare(self, support, query):
+        return self.head.apply(self.variables, support, query, method="prepare_episode")
+
+    def uncompiled_logits(self, support, query):
+        return self.scores(*self.prepare(support, query)).logits
+
+    def _loss(self, params, tokens, query, mask):
+        head = self.head.bind(self.variables | {"params": params}, mutable="batch_stats")
+        prepared = head.prepare_episode(Support(tokens, mask), query)
+        return head.loss(*prepared, jnp.arange(QUERIES) % WAYS, Training(jax.random.key(0)))[0]
+
+    def loss_and_gradients(self, support, query):
+        """In the parameters, the support's tokens and the query."""
+        return self.gradients(self.variables.get("params", {}), support.tokens, query, support.mask)
+
+
+@functools.cache
+def subject(case):
+    return Subject(heads.build(**OPTIONS[case.removesuffix("+T")]), case.endswith("+T"))
+
+
+def episode(seed=0):
+    """Unequal shots, with other images in the padding."""
+    tokens, query, _ = clustered(seed, WAYS, SLOTS, QUERIES // WAYS, POSITIONS, CHANNELS)
+    real = np.arange(SLOTS) < SHOTS[:, None]
+    return Support(tokens, np.repeat(real[..., None], POSITIONS, -1)), query
+
+
+def with_padding(support, filling):
+    tokens = np.where(support.mask[..., None], support.tokens, filling)
+    return Support(tokens.astype(np.float32), support.mask)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_depend_on_both_sides(case):
+    """Without this, a constant would pass the tests below."""
+    (support, query), (other_support, other_query) = episode(0), episode(1)
+    logits = subject(case).logits(support, query)
+    chex.assert_shape(logits, (QUERIES, WAYS))
+    chex.assert_tree_all_finite(logits)
+    for changed in ((other_support, query), (support, other_query)):
+        assert np.ptp(subject(case).logits(*changed) - logits, axis=1).max() > 0.01
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_padding_changes_nothing(case):
+    logits, (support, query) = subject(case).logits, episode()
+    expected = logits(support, query)
+    for filling in (0, 100, query[0]):  # a query itself is what any head would match best
+        assert_close(logits(with_padding(support, filling), query), expected)
+    assert_close(logits(Support(support.tokens[:, :-1], support.mask[:, :-1]), query), expected)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_order_only_permutes_the_logits(case):
+    logits, rng = subject(case).logits, np.random.default_rng(0)
+    for seed in range(3):
+        support, query = episode(seed)
+        expected = np.asarray(logits(support, query))
+        classes, slots = np.roll(np.arange(WAYS), 1), np.roll(np.arange(SLOTS), 1 + seed % 2)
+        queries = rng.permutation(QUERIES)
+        assert_close(logits(Support(*(x[classes] for x in support)), query), expected[:, classes])
+        assert_close(logits(Support(*(x[:, slots] for x in support)), query), expected)
+        assert_close(logits(support, query[queries]), expected[queries])
+
+
+@pytest.mark.parametrize("case", INDUCTIVE)
+def test_a_query_scores_the_same_alone(case):
+    logits, (support, query) = subject(case).logits, episode()
+    alone = [logits(support, query[i : i + 1]) for i in range(QUERIES)]
+    assert_close(np.concatenate(alone), logits(support, query))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_chunked_equals_whole(case, monkeypatch):
+    """Five queries go in chunks of two. What uses the queries together must still see all."""
+    support, query = episode()
+
+    def chunked_and_whole(support, query):
+        prepared = subject(case).prepare(support, query)
+        whole = subject(case).scores(*prepared)
+        monkeypatch.setattr(inference, "pairwise_bytes", lambda _: 1)
+        monkeypatch.setattr(inference, "LARGEST_CHUNK_BYTES", 2)
+        return subject(case).scores(*prepared), whole
+
+    assert_close(*jax.jit(chunked_and_whole)(support, query[:5]))
+
+
+class Pixels(Backbone):
+    """An image of 4 x 4 pixels is its own map, of 2 x 2 positions."""
+
+    def __call__(self, images, training):
+        cells = images.reshape(len(images), 2, 2, CHANNELS)
+        return Features(cells, cells.mean((1, 2)))
+
+
+@pytest.mark.parametrize("case", OPTIONS)
+def test_cached_equals_uncached(case):
+    """Evaluation prepares a table of images once, and draws its episodes from that."""
+    head, variables = subject(case).head, subject(case).variables
+    encoder = Bound(Encoder(Pixels(), "map", 4), {})
+    images = np.random.default_rng(0).integers(0, 256, (WAYS * SLOTS + QUERIES, 4, 4, 3), np.uint8)
+    cached, plain = inference.embed(encoder, [Bound(head, variables), None], images)
+
+    def drawn(table):
+        tokens = table[QUERIES:].reshape(WAYS, SLOTS, *table.shape[1:])
+        return Support(tokens, episode()[0].mask[:, :, : table.shape[1]]), table[:QUERIES]
+
+    from_cache = jax.jit(head.apply)(variables, *drawn(cached)).logits
+    assert_close(from_cache, subject(case).logits(*drawn(plain)))
+
+
+@pytest.mark.parametrize("case", OPTIONS)
+def test_gradients_are_finite_on_blank_images(case):
+    support, query = episode()
+    blank = Support(np.zeros_like(support.tokens), support.mask)
+    for images in ((blank, query), (support, 0 * query), (blank, 0 * query)):
+        chex.assert_tree_all_finite(subject(case).loss_and_gradients(*images))
+        chex.assert_tree_all_finite(subject(case).logits(*images))
+
+
+@pytest.mark.parametrize("case", OPTIONS)
+def test_padding_stays_out_of_training(case):
+    support, query = episode()
+    loss, (in_params, in_support, in_query) = subject(case).loss_and_gradients(support, query)
+    assert not np.asarray(in_support)[~support.mask].any()
+    assert np.any(in_query)
+    zeroed_loss, gradients = subject(case).loss_and_gradients(with_padding(support, 0), query)
+    assert_close((zeroed_loss, gradients), (loss, (in_params, in_support, in_query)))
+
+
+class TestTransforms(chex.TestCase):
+    def setUp(self):
+        super().setUp()
+        skip = flags.FLAGS["chex_skip_pmap_variant_if_single_device"]
+        self.addCleanup(setattr, skip, "value", skip.value)
+        skip.value = False
+
+    @chex.variants(with_jit=True, with_pmap=True)
+    def test_vmap_over_episodes_equals_one_at_a_time(self):
+        episodes = [episode(seed) for seed in range(2)]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
+        for case in CASES:
+            with self.subTest(case):
+                mapped = self.variant(jax.vmap(subject(case).uncompiled_logits))
+                expected = np.stack([subject(case).logits(*one) for one in episodes])
+                assert_close(mapped(*stacked), expected)
