@@ -40,6 +40,10 @@ def train_args(config, workdir, overrides=None):
     ]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def environment(devices=1):
     """For a subprocess with simulated devices."""
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
