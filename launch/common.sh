@@ -1,0 +1,19 @@
+# shellcheck shell=bash
+# What tpu.sh and slurm.sh share.
+
+die() {
+  echo "${0##*/}: $1" >&2
+  exit 1
+}
+
+# Words as text that another shell reads back as the same words.
+quote() {
+  local word text='' apostrophe="'\\''"
+  for word; do
+    if [[ ! $word =~ ^[A-Za-z0-9_./:,=@%+-]+$ ]]; then
+      word=\'${word//\'/"$apostrophe"}\'
+    fi
+    text+=" $word"
+  done
+  printf '%s' "${text# }"
+}
