@@ -134,8 +134,8 @@ def share_size(count: int) -> int:
 
 def divide(array: np.ndarray) -> np.ndarray:
     """[count, ...] -> this process's [local devices, share, ...], padded with the last row."""
-    rows = np.arange(jax.device_count() * share_size(len(array)))
-    rows = rows.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
+    padded = np.arange(jax.device_count() * share_size(len(array)))
+    rows = padded.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
     return array[np.minimum(rows, len(array) - 1)]
 
 

@@ -77,7 +77,8 @@ class History:
     def add_point(self, done: int, candidate: Weights | None) -> dict[str, Any]:
         """Average the pending steps into a point of the curve, and validate any `candidate`."""
         steps, self.pending = self._read_pending(done), []
-        point = {"step": done} | {name: np.mean([s[name] for s in steps]) for name in steps[0]}
+        point: dict[str, Any] = {"step": done}
+        point |= {name: float(np.mean([metrics[name] for metrics in steps])) for name in steps[0]}
         if candidate is not None:
             point |= self._validate(done, candidate)
         self.about["curve"].append(point)

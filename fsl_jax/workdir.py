@@ -4,9 +4,9 @@ Every process of a job makes the same calls, and the leader does the work.
 """
 
 import contextlib
-import importlib.util
 import json
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ class Workdir:
         self.in_bucket = "://" in str(path)
         if self.in_bucket and not str(path).startswith("gs://"):
             raise UserError(f"A run is kept in a local directory or under gs://, not in {path}.")
-        if self.in_bucket and not importlib.util.find_spec("gcsfs"):
+        if self.in_bucket and not find_spec("gcsfs"):
             raise UserError(f"{path} needs gcsfs: pip install gcsfs")
         # Orbax needs absolute paths.
         self.path = epath.Path(path if self.in_bucket else Path(path).expanduser().resolve())

@@ -1,0 +1,132 @@
+import contextlib
+import random
+import resource
+import shutil
+
+import chex
+import numpy as np
+import pytest
+from etils import epath
+from helpers import contents
+
+from fsl_jax.checkpoint import Checkpoint, Checkpoints
+from fsl_jax.errors import UserError
+
+
+def checkpoint(step):
+    kernel = np.random.default_rng(step).normal(size=(100, 100)).astype(np.float32)
+    latest = (np.int32(step), {"kernel": kernel}, None)
+    best = {"encoder": {"params": {"kernel": -kernel}}, "head": {}}
+    return Checkpoint(latest, best, {"step": step, "classes": ["é", "猫"]})
+
+
+LIKE = checkpoint(0).latest
+
+
+def assert_is(restored, step):
+    chex.assert_trees_all_equal(restored[:2], checkpoint(step)[:2], strict=False)
+    assert restored.about == checkpoint(step).about
+
+
+def restore(folder, like=LIKE, read_only=False):
+    with Checkpoints(epath.Path(folder), read_only) as checkpoints:
+        return checkpoints.restore(like)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints") / "stage"
+    with Checkpoints(epath.Path(folder)) as checkpoints:
+        assert checkpoints.restore(LIKE) is None
+        for step in (8, 9, 10):
+            checkpoints.save(step, checkpoint(step))
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "stage")
+
+
+def test_the_two_newest_are_kept(folder):
+    assert {path.name for path in folder.iterdir()} == {"9", "10"}
+    assert_is(restore(folder), 10)
+    assert restore(folder, like=None).latest is None
+
+
+def flip_a_bit(content, rng):
+    at = rng.randrange(len(content))
+    return content[:at] + bytes([content[at] ^ 1 << rng.randrange(8)]) + content[at + 1 :]
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "deleted"])
+def test_damage_to_any_file_never_gives_wrong_values(folder, damage, capsys):
+    rng, steps = random.Random(0), []
+    for path, content in sorted(contents(folder / "10").items()):
+        if "commit_success" in path.name:
+            continue  # Orbax's mark of a complete save, without which there is no checkpoint
+        if damage == "deleted":
+            path.unlink()
+        else:
+            half = content[: len(content) // 2]
+            path.write_bytes(half if damage == "cut short" else flip_a_bit(content, rng))
+        restored = restore(folder, read_only=True)
+        steps.append(restored.about["step"])
+        assert_is(restored, steps[-1])  # damage to what is never read does no harm
+        assert ("is damaged" in capsys.readouterr().out) == (steps[-1] == 9)
+        path.write_bytes(content)
+    assert steps.count(9) >= 3  # each of its parts
+
+
+def test_training_replaces_a_damaged_checkpoint(folder, capsys):
+    about = folder / "10/about/metadata"
+    about.write_text(about.read_text().replace('"step": 10', '"step": 11'))
+    with Checkpoints(epath.Path(folder)) as checkpoints:
+        assert_is(checkpoints.restore(LIKE), 9)
+        checkpoints.save(10, checkpoint(10))
+    assert "10 is damaged. Falling back to step 9." in capsys.readouterr().out
+    assert_is(restore(folder), 10)
+
+
+def test_with_none_sound_nothing_is_deleted(folder):
+    for step in ("9", "10"):
+        (folder / step / "about/metadata").write_text("")
+    before = contents(folder)
+    with pytest.raises(UserError, match=r"No checkpoint .* can be read"):
+        restore(folder)
+    assert contents(folder) == before
+
+
+def test_a_state_of_another_shape_is_not_taken_for_damage(folder):
+    before = contents(folder)
+    with pytest.raises(UserError, match="do not fit"):
+        restore(folder, like=(np.int32(0), {"kernel": np.zeros(3)}))
+    assert contents(folder) == before
+
+
+@contextlib.contextmanager
+def no_room_past(size):
+    """Writes fail as on a full disk, part of the way through."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("room", [10, 20_000])  # not even for the metadata, or not for the arrays
+def test_a_full_disk_leaves_the_earlier_checkpoints(folder, room, capsys):
+    before = contents(folder)
+    with (
+        pytest.raises(UserError, match=r"Cannot write \S+11: File too large\. Earlier"),
+        no_room_past(room),
+        Checkpoints(epath.Path(folder)) as checkpoints,
+    ):
+        checkpoints.save(11, checkpoint(11))
+    assert contents(folder).items() >= before.items()
+    with Checkpoints(epath.Path(folder)) as checkpoints:
+        assert_is(checkpoints.restore(LIKE), 10)
+        checkpoints.save(11, checkpoint(11))
+    assert {path.name for path in folder.iterdir()} == {"10", "11"}
+    assert "damaged" not in capsys.readouterr().out
