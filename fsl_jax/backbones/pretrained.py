@@ -45,7 +45,7 @@ def is_source(name: str) -> bool:
 
 def architecture(source: str) -> str:
     """All that `build` needs, as JSON. A run stores it, and so outlives its source."""
-    path = _file(source, CONFIG)
+    path = locate(source, CONFIG)
     try:
         published = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -73,7 +73,7 @@ def build(architecture: str, dtype: Any = jnp.float32, remat: bool = False) -> B
 
 def encoder_variables(source: str, backbone: Backbone) -> Variables:
     """The published weights, as the variables of an `Encoder` around `backbone`."""
-    file = _file(source, WEIGHTS)
+    file = locate(source, WEIGHTS)
     try:
         tensors = safetensors.numpy.load_file(file)
     except safetensors.SafetensorError as error:
@@ -97,7 +97,7 @@ def encoder_variables(source: str, backbone: Backbone) -> Variables:
     return {collection: {"backbone": own} for collection, own in variables.items()}
 
 
-def _file(source: str, name: str) -> Path:
+def locate(source: str, name: str) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         if not (folder / name).is_file():

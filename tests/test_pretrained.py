@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from albums import TINY_DINOV2, need_hub, photo, probe, write_dinov2
+from helpers import ROOT, train_args
+
+from fsl_jax.backbones import pretrained
+from fsl_jax.errors import UserError
+from fsl_jax.features import Encoder
+from fsl_jax.main import main
+from fsl_jax.resample import enlarge
+from fsl_jax.workdir import Workdir
+
+EXPECTED = np.load(ROOT / "tests/reference/pretrained.npz")
+
+
+def opened(source):
+    backbone = pretrained.build(pretrained.architecture(str(source)))
+    variables = pretrained.encoder_variables(str(source), backbone)
+    return backbone, {collection: own["backbone"] for collection, own in variables.items()}
+
+
+def dinov2_tokens(source, size):
+    backbone, variables = opened(source)
+    run = jax.jit(lambda variables, x: backbone.apply(variables, x, method="tokens"))
+    class_token, patches = run(variables, probe(size))
+    return np.concatenate([class_token, np.reshape(patches, (-1, backbone.width))])[::16]
+
+
+def test_a_folder_of_dinov2_weights_matches_transformers(tmp_path):
+    np.testing.assert_allclose(dinov2_tokens(write_dinov2(tmp_path), 30), EXPECTED["tiny"], 0, 1e-4)
+
+
+def test_the_default_matches_transformers():
+    need_hub(name := pretrained.DEFAULT)
+    np.testing.assert_allclose(dinov2_tokens(name, 224), EXPECTED[name], 0, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+def test_resnets_match_timm(name):
+    need_hub(name)
+    backbone, variables = opened(name)
+    features = jax.jit(backbone.apply)(variables, probe(84))
+    np.testing.assert_allclose(np.asarray(features.map)[0, ..., ::4], EXPECTED[name], 0, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "millions"),
+    [
+        ({"name": "dinov2", "width": 768, "heads": 12}, 86.6),
+        ({"name": "dinov2", "width": 1536, "depth": 40, "heads": 24, "swiglu": True}, 1136.5),
+        ({"name": "resnet34"}, 21.3),
+        ({"name": "resnet152"}, 58.1),
+    ],
+)
+def test_other_sizes_have_their_published_parameter_counts(architecture, millions):
+    backbone = pretrained.build(json.dumps(architecture))
+    shapes = jax.eval_shape(backbone.init, jax.random.PRNGKey(0), probe(28))["params"]
+    assert round(sum(leaf.size for leaf in jax.tree.leaves(shapes)) / 1e6, 1) == millions
+
+
+def test_weights_in_half_precision_or_under_a_classifier_load(tmp_path):
+    plain = opened(write_dinov2(tmp_path))[1]
+    file = tmp_path / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    tensors = {f"dinov2.{name}": value.astype(jnp.bfloat16) for name, value in tensors.items()}
+    safetensors.numpy.save_file(tensors, file)
+    for ours, theirs in zip(*map(jax.tree.leaves, (opened(tmp_path)[1], plain)), strict=True):
+        assert ours.dtype == np.float32
+        np.testing.assert_allclose(ours, theirs, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", "<html>Not found</html>", "is damaged"),
+        ("config.json", "<html>", "not a model's description"),
+        ("config.json", '{"model_type": "vit"}', "of the kind 'vit'"),
+        ("config.json", json.dumps(TINY_DINOV2 | {"num_hidden_layers": 2}), "does not fit"),
+        ("config.json", json.dumps(TINY_DINOV2 | {"mlp_ratio": 4}), "does not fit"),
+    ],
+)
+def test_a_bad_folder_is_named(tmp_path, file, content, message):
+    (write_dinov2(tmp_path) / file).unlink()
+    if content:
+        (tmp_path / file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path)
+
+
+def test_without_a_network_the_user_is_told_how_to_give_a_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=r"copy config.json and model.safetensors .* into a folder"):
+        opened(pretrained.DEFAULT)
+
+
+def test_enlarging_is_lanczos_and_the_same_inside_the_encoder(tmp_path):
+    image = photo(0, 0)[:10, :10]
+    expected = jax.jit(lambda x: jax.image.resize(x * 1.0, (28, 28, 3), "lanczos5"))(image)
+    np.testing.assert_allclose(enlarge(image, 28), np.clip(expected, 0, 255), atol=1e-2)
+
+    backbone = opened(write_dinov2(tmp_path))[0]
+    variables = pretrained.encoder_variables(str(tmp_path), backbone)
+    encode = jax.jit(Encoder(backbone, size=28).apply)
+    small, large = (encode(variables, x[None]) for x in (image, enlarge(image, 28)))
+    np.testing.assert_allclose(small, large, atol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "frozen"), [("ssformers", True), ("can", False)])
+def test_a_run_trains_on_published_weights_and_outlives_them(tmp_path, method, frozen):
+    source, run = write_dinov2(tmp_path / "weights"), tmp_path / "run"
+    published = opened(source)[1]["params"]
+    options = {
+        "backbone.name": source,
+        "backbone.frozen": frozen,
+        "features.size": 14,
+        "pretrain.steps": 0,
+        "train.validations": 0,
+    }
+    assert main(train_args(f"{method}:glyphs,pretrained", run, options)) == 0
+    shutil.rmtree(source)
+
+    trained = Workdir(run).trained().weights["encoder"]["params"]["backbone"]
+    moved = jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), trained, published))
+    assert max(moved) == 0 if frozen else 0 < max(moved) < 0.01
+    assert main(["eval", f"--workdir={run}"]) == 0
