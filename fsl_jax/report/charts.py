@@ -156,4 +156,4 @@ def sheet(rows: Sheet) -> Figure:
 
 
 def _title(tile: Tile) -> list[str]:
-    return textwrap.wrap(lettered(tile.name, 48), 22) + [tile.note] * bool(tile.note)
+    return textwrap.wrap(lettered(tile.name, 56), 22) + [tile.note] * bool(tile.note)

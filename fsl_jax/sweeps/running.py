@@ -51,7 +51,7 @@ def finished_rows(job: Job) -> list[results.Row]:
 
 
 def _record(workdir: Workdir) -> dict[str, list[str]]:
-    return workdir.read_json(RECORD)["jobs"] if (workdir.path / RECORD).exists() else {}
+    return workdir.read_json(RECORD, "jobs")["jobs"] if (workdir.path / RECORD).exists() else {}
 
 
 def _do(job: Job) -> None:

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+
+from fsl_jax import compare, published, results
+from fsl_jax.main import main
+from fsl_jax.workdir import Workdir
+
+ROW = {
+    "method": "protonet",
+    "dataset": "cifar_fs",
+    "fingerprint": "0123456789abcdef",
+    "split": "test",
+    "ways": 5,
+    "shots": 1,
+    "queries": 15,
+    "episodes": 400,
+    "seed": 0,
+    "images_per_class": 0,
+    "unlabeled": 0,
+    "distractors": 0,
+    "labeled_fraction": 1.0,
+    "dirichlet": 0.0,
+    "corruption": "",
+    "transductive": None,
+    "head": {"name": "protonet", "scale": 1.0},
+    "features": {"kind": "vector"},
+    "parameters": 1234,
+    "flops": 2_500_000_000,
+}
+DESCRIPTION = {"config": {}, "fingerprint": ROW["fingerprint"]}
+EPISODES = np.random.default_rng(0).uniform(20, 80, 400)
+
+
+def store(path, accuracies=EPISODES, **changes):
+    workdir = Workdir(path)
+    workdir.write_json("config.json", DESCRIPTION)
+    results.add(
+        workdir, [ROW | {"accuracy": accuracies.mean(), "ci95": 1.7} | changes], [accuracies]
+    )
+    return str(path)
+
+
+def lines(text):
+    return [
+        [c.strip() for c in line[1:-1].split(" | ")] for line in text.splitlines() if " | " in line
+    ]
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_interval_is_that_of_the_paired_difference(capsys):
+    gain = np.tile([0.0, 4.0], 200)  # its deviation is 2, and the accuracies' is 17
+    assert main(["compare", store("a"), store("b", EPISODES + gain), "--costs"]) == 0
+    header, first, second = lines(capsys.readouterr().out)
+    assert header == ["", "1-shot", "1-shot difference", "parameters", "GFLOPs"]
+    assert first[2] == ""
+    assert second[2:] == [f"+2.00 +- {1.96 * 2 / 20:.2f}", "1,234", "2.500"]
+
+
+@pytest.mark.parametrize("field", compare.TABLE_FIELDS)
+def test_results_on_other_episodes_are_never_subtracted(field):
+    other = {"fingerprint": "fedcba9876543210", "split": "val", "labeled_fraction": 0.4}
+    text = compare.tables(compare.of_runs([store("a"), store("b", **{field: other.get(field, 7)})]))
+    assert "1-shot difference" not in text
+    first, second = (line for line in text.splitlines() if line.startswith("cifar_fs"))
+    assert first != second  # a reader can see why
+
+
+def test_shots_are_columns_and_pair_only_with_their_own():
+    store("a")
+    store("a", EPISODES + 10, shots=5)
+    store("b", EPISODES + 13, shots=5)
+    header, _, second = lines(compare.tables(compare.of_runs(["a", "b"])))
+    assert dict(zip(header, second, strict=True)) == {
+        "": "b: protonet",
+        "1-shot": "",
+        "5-shot": f"{EPISODES.mean() + 13:.2f} +- 1.70",
+        "5-shot difference": "+3.00 +- 0.00",
+    }
+
+
+def test_everything_tested_on_one_run_has_a_line_of_its_own():
+    store("a")
+    store("a", head={"name": "protonet", "scale": 2.0})
+    store("a", method="tim", head={"name": "tim"}, transductive="tim")
+    store("a", transductive="self_training", corruption="blur")
+    assert [line[0] for line in lines(compare.tables(compare.of_runs(["a"])))[1:]] == [
+        "a: protonet, head.scale=1.0",
+        "a: protonet, head.scale=2.0",
+        "a: tim, transductive",
+        "a: protonet, head.scale=1.0, blur, self_training",
+    ]
+
+
+def test_a_name_stays_text_in_markdown():
+    _, line = lines(compare.tables(compare.of_runs([store("_a | <b>*$x$")])))
+    assert line[0] == r"\_a \| \<b>\*\$x\$: protonet"
+
+
+def test_a_run_without_results_is_named(capsys):
+    Workdir("empty").write_json("config.json", DESCRIPTION)
+    assert main(["compare", store("a"), "empty"]) == 1
+    assert "empty has no results yet" in capsys.readouterr().err
+    assert main(["compare", "missing"]) == 1
+    assert "holds no run" in capsys.readouterr().err
+
+
+def test_a_published_figure_has_the_same_backbone_if_it_can():
+    assert published.find("cifar_fs", "ProtoNet", "conv4").backbone == "Conv-64F"
+    assert published.find("cifar_fs", "ProtoNet", "resnet12").backbone == "ResNet-12"
+    assert published.find("cifar_fs", "SSFormers", "conv4").backbone == "ResNet-12"
+    assert published.find("cifar_fs", "CAN, mean kernel", "resnet12") is None
