@@ -181,6 +181,16 @@ def test_padding_stays_out_of_training(case):
     assert_close((zeroed_loss, gradients), (loss, (in_params, in_support, in_query)))
 
 
+@pytest.mark.parametrize("case", INDUCTIVE)
+def test_a_step_against_the_gradient_lowers_the_loss(case):
+    (support, query), evaluate = episode(), subject(case).gradients
+    point = (subject(case).variables.get("params", {}), support.tokens, query)
+    loss, gradients = jax.device_get(evaluate(*point, support.mask))
+    rate = 0.01 / np.sqrt(sum(np.sum(leaf**2) for leaf in jax.tree.leaves(gradients)))
+    moved = jax.tree.map(lambda x, gradient: x - rate * gradient, point, gradients)
+    assert evaluate(*moved, support.mask)[0] < loss
+
+
 class TestTransforms(chex.TestCase):
     def setUp(self):
         super().setUp()

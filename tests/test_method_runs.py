@@ -1,0 +1,148 @@
+"""Every method as users run it: from its config, on a finished run, and newly written."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+from episodes import PARAMETER_FREE
+from helpers import ROOT, flags, train_args
+
+from fsl_jax import experiment, heads, inference, model, testing
+from fsl_jax.config import loading
+from fsl_jax.data import datasets
+from fsl_jax.main import main
+from fsl_jax.workdir import Workdir
+
+REDUCED = {
+    "backbone.widths": "16,32,32,32",
+    "features.grids": "2,1",
+    "pretrain.steps": "0",
+    "pretrain.validations": "0",
+    "train.steps": "0",
+    "train.episodes_per_step": "1",
+    "train.validations": "0",
+    "eval.episodes": "100",
+    "eval.shots": "1",
+    "eval.queries": "3",
+    "eval.images_per_class": "4",
+}
+PRETRAINING = {
+    "pretrain.steps": "400",
+    "pretrain.batch": "64",
+    "pretrain.learning_rate": "0.02",
+    "pretrain.augment.min_area": "1",
+}
+
+
+def run(method, workdir, overrides=None):
+    config = loading.load(f"configs/{method}.py", REDUCED | (overrides or {}))
+    return experiment.run(config, workdir)[0]["accuracy"]
+
+
+def last_row(workdir):
+    return json.loads((workdir / "results.json").read_text())["results"][-1]
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """A run with one vector per image, and no episodic stage."""
+    workdir = tmp_path_factory.mktemp("pretrained") / "run"
+    run("simpleshot", workdir, PRETRAINING)
+    return workdir
+
+
+def test_every_head_has_a_config():
+    assert {Path(file).stem for file in loading.shipped()} >= set(heads.names())
+
+
+@pytest.mark.parametrize("method", heads.names())
+def test_config_beats_its_untrained_self(method, pretrained, tmp_path):
+    """All share one pre-training, and then take a sixth of their episodic steps."""
+    steps = loading.load(f"configs/{method}.py").train.steps // 6
+    trained = run(
+        method, tmp_path / "a", {"backbone.from_run": str(pretrained), "train.steps": steps}
+    )
+    untrained = run(method, tmp_path / "b")
+    assert trained > untrained + 30
+
+
+@pytest.mark.parametrize("name", PARAMETER_FREE)
+def test_eval_puts_a_parameter_free_head_on_a_finished_run(name, pretrained, tmp_path):
+    workdir = shutil.copytree(pretrained, tmp_path / "run")
+    assert main(["eval", f"--workdir={workdir}", f"--config.head.name={name}"]) == 0
+    row, head = last_row(workdir), heads.find(name)
+    assert row["method"] == row["head"]["name"] == name
+    assert row["transductive"] == (name if head.transductive else None)
+    assert row["features"]["kind"] == head.feature_kinds[0]
+    assert row["accuracy"] > 60
+
+
+def test_eval_drops_what_only_the_runs_own_head_could_use(tmp_path):
+    semi = {"data.labeled_fraction": "0.5", "eval.unlabeled": "2", "eval.self_training": "true"}
+    run("ssformers", tmp_path, semi | {"eval.episodes": "20", "eval.images_per_class": "8"})
+    (row,) = experiment.retest(tmp_path, {"head.name": "tim"})
+    assert (row["features"]["kind"], row["unlabeled"], row["transductive"]) == ("pyramid", 0, "tim")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head.name": "feat"}, "backbone.from_run"),
+        ({"head.name": "dn4", "features.kind": "vector"}, "map, pyramid"),
+        ({"head.name": "ridge", "head.penalty": "0"}, "head.penalty"),
+    ],
+)
+def test_eval_refuses_a_head_that_cannot_work(options, message, pretrained, capsys):
+    assert main(["eval", f"--workdir={pretrained}", *flags(options)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_transductive_head_refuses_episodic_training(tmp_path, capsys):
+    assert main(train_args("tim", tmp_path)) == 1
+    assert "train.steps=0" in capsys.readouterr().err
+
+
+def test_a_new_run_starts_from_anothers_backbone(pretrained, tmp_path):
+    options = {"backbone.from_run": str(pretrained), "backbone.frozen": "true", "train.steps": "2"}
+    run("feat", tmp_path, options)
+    ours, theirs = (Workdir(path).trained().weights for path in (tmp_path, pretrained))
+    chex.assert_trees_all_equal(ours["encoder"], theirs["encoder"])
+    assert ours["head"]["params"]["adapt"]["out"]["kernel"].any()
+
+
+def test_simpleshot_is_tested_around_the_mean_of_the_training_classes(
+    pretrained, tmp_path, monkeypatch
+):
+    evaluate, tested = testing.evaluate, []
+    monkeypatch.setattr(testing, "evaluate", lambda *args: tested.append(args) or evaluate(*args))
+    experiment.retest(shutil.copytree(pretrained, tmp_path / "run"), {})
+    config, weights, _ = Workdir(pretrained).trained()
+    encoder = inference.Bound(model.build(config, 2).encoder, weights["encoder"])
+    (tokens,) = inference.embed(encoder, [None], datasets.load(config.data).splits["train"].images)
+    mean = tested[0][1][0].variables["training"]["mean"]
+    np.testing.assert_allclose(mean, tokens.mean((0, 1)), atol=0.05 * tokens.std())
+
+
+def test_the_example_in_the_docs_runs(pretrained, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "adding-a-method.md").read_text()
+    files = re.findall(r"`(\w+\.py)`(?:(?!```).)*```python\n(.*?)```", page, re.DOTALL)
+    assert len(files) == 2
+    for name, source in files:
+        (tmp_path / name).write_text(source)
+    path, program, *words = shlex.split(re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1])
+    assert (path, program) == ("PYTHONPATH=.", "fsl-jax")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"backbone.from_run": pretrained, "train.steps": 10, "head.scale": 20}
+    assert main([*words, *flags(REDUCED | options)]) == 0
+
+    workdir = tmp_path / "runs" / "weighted_cosine"
+    row = last_row(workdir)
+    assert (row["method"], row["head"]["scale"]) == ("weighted_cosine", 20)
+    assert row["accuracy"] > 60
+    assert np.ptp(Workdir(workdir).trained().weights["head"]["params"]["weights"]) > 0
