@@ -58,7 +58,9 @@ def dim_dropped(image: Picture, kept: np.ndarray, grids: Grids) -> Image.Image:
     share = _spread(kept, grids, picture.width, Image.Resampling.NEAREST)
     brightness = DIMMED + (1 - DIMMED) * np.sqrt(share)
     picture = Image.fromarray((np.asarray(picture) * brightness[..., None]).astype(np.uint8))
-    return framed(picture, [(position, "white") for position in np.flatnonzero(kept)], grids, 1)
+    return framed(
+        picture, [(int(position), "white") for position in np.flatnonzero(kept)], grids, 1
+    )
 
 
 def heat_map(image: Picture, values: np.ndarray, grids: Grids) -> Image.Image:

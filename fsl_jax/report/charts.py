@@ -94,7 +94,8 @@ def tsne(vectors: np.ndarray, split: Split, seed: int) -> Figure:
     figure = Figure((WIDTH, 5.5))
     axes = figure.subplots()
     for n, marker in zip(classes, "os^vDPX<>p", strict=False):
-        axes.scatter(*points[split.labels[rows] == n].T, s=22, marker=marker, label="class")
+        x, y = points[split.labels[rows] == n].T
+        axes.scatter(x, y, s=22, marker=marker, label="class")
     legend = figure.legend(loc="outside right center", markerscale=1.5, frameon=True)
     for text, n in zip(legend.get_texts(), classes, strict=True):
         text.set_text(lettered(split.classes[n]))  # as a label, a name like _this would be hidden

@@ -76,7 +76,9 @@ def _patches(shown: Shown) -> Sheet:
     ]
     rivals = np.where(np.eye(ways, dtype=bool), -np.inf, shown.logits).argmax(1)
     central_first = np.argsort(np.linalg.norm(attention.cells(grids) - 0.5, axis=1), kind="stable")
-    masked, own, other = [], [], []
+    masked: list[Tile] = []
+    own: list[Tile] = []
+    other: list[Tile] = []
     for q, kept in enumerate(np.asarray(shown.extras["kept"])):
         marked = list(zip(central_first[kept[central_first]], COLOURS, strict=False))
         image = attention.dim_dropped(shown.query_images[q], kept, grids)
