@@ -26,6 +26,7 @@ FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may chan
     "checkpoint_every",
     "data.path",
     "data.device_gb",
+    "data.skip_unreadable",  # the fingerprint tells whether the images are the same
     "backbone.remat",
     "eval.episodes",
     "eval.split",
