@@ -73,6 +73,14 @@ def test_a_photo_scores_the_same_in_any_form_and_any_company(fitted, tmp_path):
         np.testing.assert_allclose(fitted.predict_proba(form), expected, atol=1e-5)
 
 
+def test_a_small_photo_is_embedded_as_in_evaluation(network):
+    small = photo(0, 0)[:9, :9]
+    (ours,) = examples.embed(network, examples.read(network, [small]))
+    np.testing.assert_allclose(
+        ours, inference.embed(network.encoder, [None], small[None])[0][0], 0, 1e-4
+    )
+
+
 def test_later_calls_compile_nothing(fitted):
     fitted.predict(QUERY[0][:2])
     with compilations() as lowered:
@@ -140,7 +148,7 @@ def test_a_saved_classifier_stands_alone_and_grows_without_embedding_again(tmp_p
     embedded, embed = set(), inference.embed
 
     def watched(encoder, heads, batch):
-        embedded.update(image.tobytes() for image in batch)
+        embedded.update(np.uint8(image).tobytes() for image in batch)
         return embed(encoder, heads, batch)
 
     monkeypatch.setattr(inference, "embed", watched)

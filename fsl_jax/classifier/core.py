@@ -15,6 +15,7 @@ from fsl_jax.classifier.examples import (
     NO_EXAMPLES,
     Examples,
     Label,
+    around_errors,
     batched,
     embed,
     read,
@@ -111,9 +112,7 @@ class Classifier:
                     yield tokens
 
             for batch in batched(counted(), size):
-                good = [tokens for tokens in batch if isinstance(tokens, np.ndarray)]
-                answers = iter(self.answers(np.stack(good), self_training) if good else ())
-                yield from (next(answers) if isinstance(x, np.ndarray) else x for x in batch)
+                yield from around_errors(lambda x: self.answers(np.stack(x), self_training), batch)
 
     def answers(self, query: np.ndarray, self_training: bool = False) -> list[Answer]:
         """For tokens [Q, P, C]."""

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,26 +37,37 @@ def padded(rows: Sequence[np.ndarray] | np.ndarray, size: int) -> np.ndarray:
     return np.take(rows, np.arange(size), 0, mode="clip")
 
 
+def around_errors(
+    function: Callable[[list[np.ndarray]], Iterable[T]], batch: list[np.ndarray | UnreadableImage]
+) -> Iterator[T | UnreadableImage]:
+    """`function` of a batch's arrays. Its errors keep their places."""
+    good = [item for item in batch if isinstance(item, np.ndarray)]
+    results = iter(function(good) if good else ())
+    return (next(results) if isinstance(item, np.ndarray) else item for item in batch)
+
+
 def read(network: Network, sources: Iterable[Source]) -> Iterator[np.ndarray | UnreadableImage]:
-    """What the encoder sees of each photo."""
-    size, published = network.image_size, network.model.encoder.backbone.published
-    for image in read_images(sources, size, enlarge=not published):
-        if isinstance(image, np.ndarray) and image.shape[:2] != (size, size):
-            image = enlarge(image, size).round().astype(np.uint8)
-        yield image
+    """Published weights get small photos at their own size, for `embed` to enlarge."""
+    return read_images(sources, network.image_size, not network.model.encoder.backbone.published)
+
+
+def _pixels(image: np.ndarray, size: int) -> np.ndarray:
+    """Floats, because rounding an enlarged photo to bytes adds a texture that DINOv2 sees."""
+    return image.astype(np.float32) if image.shape[:2] == (size, size) else enlarge(image, size)
 
 
 def embed(
     network: Network, images: Iterable[np.ndarray | UnreadableImage]
 ) -> Iterator[np.ndarray | UnreadableImage]:
-    """Each image's tokens [P, C], a batch at a time. Errors keep their places."""
+    """Each image's tokens [P, C], a batch at a time."""
     size = inference.images_per_call(network.model.encoder) * jax.device_count()
+
+    def run(good: list[np.ndarray]) -> np.ndarray:
+        pixels = [_pixels(image, network.image_size) for image in good]
+        return inference.embed(network.encoder, [None], padded(pixels, size))[0]
+
     for batch in batched(images, size):
-        good = [image for image in batch if isinstance(image, np.ndarray)]
-        tokens = iter(
-            inference.embed(network.encoder, [None], padded(good, size))[0] if good else ()
-        )
-        yield from (next(tokens) if isinstance(image, np.ndarray) else image for image in batch)
+        yield from around_errors(run, batch)
 
 
 def unit_vectors(tokens: np.ndarray) -> np.ndarray:
