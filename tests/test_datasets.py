@@ -218,9 +218,11 @@ def test_classes_may_be_named_like_splits(root):
 def test_what_is_left_out_or_merged_is_said(root):
     stored.class_folders(root, noise(["a", "a/more", "b", "c", ".", "runs/old/figures"]))
     write(root / "runs/old/config.json", "{}"), write(root / "runs/old/.lock", "")
+    write(root / "labels.csv", "a/0.png,b")
     dataset = load(root)
     assert sorted(len(split.images) for split in dataset.splits.values()) == [2, 2, 4]
-    assert "0.png" in dataset.notes[0] and "subfolders: a" in dataset.notes[1]
+    loose, unused, merged, _ = dataset.notes
+    assert "0.png" in loose and "labels.csv is not used" in unused and "subfolders: a" in merged
 
 
 def test_a_missing_val_split_comes_from_the_training_classes(root):

@@ -61,6 +61,8 @@ def _read(tree: Tree, homes: dict[str, Path]) -> Listing:
         listing.splits[split] = classes
     if loose:
         listing.notes.append(f"Images outside the class folders are not used: {some(loose, 3)}.")
+    if tables := [name for name in tree.files[tree.root] if name.lower().endswith(".csv")]:
+        listing.notes.append(f"The folders give the classes, and {some(tables, 3)} is not used.")
     if merged:
         listing.notes.append(f"These classes include their subfolders: {some(merged, 3)}.")
     return listing
