@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config.recipes import recipe
+from fsl_jax.config.recipes import is_demo, recipe
 
 
 def get_config(spec: str = "") -> ConfigDict:
@@ -15,4 +15,7 @@ def get_config(spec: str = "") -> ConfigDict:
         config.train.augment.flip = False  # each patch is flipped on its own
     else:
         config.head.near_identity = True
+    if config.recipe in ("small", "fast") and not is_demo(config):
+        # One model serves 1 and 5 shots, and most of the learning is the head's.
+        config.train.update(shots=3, queries=4, learning_rate=3e-3, backbone_rate=0.03)
     return config

@@ -117,7 +117,7 @@ def _small(config: ConfigDict, preset: Preset) -> None:
     )
     config.pretrain.augment.min_area = 0.25
     config.train.update(
-        steps=600,
+        steps=400,
         optimizer="adamw",
         learning_rate=1e-3,
         backbone_rate=0.1,
