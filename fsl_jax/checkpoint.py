@@ -97,7 +97,8 @@ class Checkpoints:
         )
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
-            self._manager.save(step, args=arguments, force=True)
+            with _quiet_orbax():
+                self._manager.save(step, args=arguments, force=True)
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
             raise unwritable(self._directory / str(step), error) from error
 

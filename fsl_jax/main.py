@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fsl_jax import signals
 from fsl_jax.errors import UserError, check_choice, suggest
@@ -31,6 +31,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _report_unraisable
     try:
         with signals.raised(), memory_advice(LESS_MEMORY):
             _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
@@ -41,6 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fsl-jax: {stop}", file=sys.stderr)
         return stop.status
     return 0
+
+
+def _report_unraisable(event: Any) -> None:
+    """When a checkpoint's file fails, Orbax abandons the others, and each prints a traceback."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _run(words: list[str]) -> None:

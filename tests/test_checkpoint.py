@@ -12,6 +12,9 @@ from helpers import contents
 from fsl_jax.checkpoint import Checkpoint, Checkpoints
 from fsl_jax.errors import UserError
 
+# After a failed read or write, Orbax's other ones report to an event loop that it has closed.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
 
 def checkpoint(step):
     kernel = np.random.default_rng(step).normal(size=(100, 100)).astype(np.float32)
@@ -116,7 +119,7 @@ def no_room_past(size):
 
 
 @pytest.mark.parametrize("room", [10, 20_000])  # not even for the metadata, or not for the arrays
-def test_a_full_disk_leaves_the_earlier_checkpoints(folder, room, capsys):
+def test_a_full_disk_leaves_the_earlier_checkpoints(folder, room, capsys, caplog):
     before = contents(folder)
     with (
         pytest.raises(UserError, match=r"Cannot write \S+11: File too large\. Earlier"),
@@ -125,6 +128,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(folder, room, capsys):
     ):
         checkpoints.save(11, checkpoint(11))
     assert contents(folder).items() >= before.items()
+    assert "Traceback" not in caplog.text
     with Checkpoints(epath.Path(folder)) as checkpoints:
         assert_is(checkpoints.restore(LIKE), 10)
         checkpoints.save(11, checkpoint(11))

@@ -1,0 +1,82 @@
+"""A step and an evaluation are the same on any number of devices and processes."""
+
+import math
+import pickle
+
+import chex
+import jax
+import numpy as np
+import on_devices
+import pytest
+from jobs import job
+from on_devices import CASES, SPLIT
+
+from fsl_jax import step
+from fsl_jax.data.feed import Feed
+
+LAYOUTS = [(1, 3), (1, 4), (1, 8), (2, 2)]  # processes, and the devices of each
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """(processes, devices) -> each process's outcome."""
+    found = {}
+    for count, devices in [(1, 1), *LAYOUTS]:
+        files = [tmp_path_factory.mktemp("devices") / "outcome" for _ in range(count)]
+        with job([[on_devices.__file__, file] for file in files], devices) as processes:
+            for process in processes:
+                process.finish()
+        found[count, devices] = [pickle.loads(file.read_bytes()) for file in files]
+        assert found[count, devices][0]["devices"] == count * devices
+    return found
+
+
+# One test, because every worker of a parallel pytest that ran a part would start all the programs.
+def test_steps_and_evaluation_do_not_depend_on_the_devices(outcomes, subtests):
+    (alone,) = outcomes[1, 1]
+    for layout in LAYOUTS:
+        for case in CASES:
+            with subtests.test(layout=layout, case=case):
+                check_step([own[case] for own in outcomes[layout]], alone[case])
+        with subtests.test(layout=layout, case="evaluation"):
+            expected = alone["evaluation"]["accuracies"]
+            assert expected.std() > 0
+            for outcome in outcomes[layout]:
+                np.testing.assert_array_equal(outcome["evaluation"]["accuracies"], expected)
+        for case, images, patches in [
+            ("pretrain", 10, 1),
+            ("can", 50, 1),
+            ("ssformers", 10, 5),
+            ("evaluation", 49, 5),
+        ]:
+            with subtests.test("the work is divided", layout=layout, case=case):
+                share = math.ceil(images / math.prod(layout))
+                assert alone[case]["backbone_batches"] == [images * patches]
+                assert outcomes[layout][0][case]["backbone_batches"] == [share * patches]
+
+
+def check_step(processes, alone):
+    chex.assert_tree_all_finite(alone["change"])
+    for own in processes:
+        assert own["compilations"] == alone["compilations"] == 1
+        chex.assert_trees_all_close(own["metrics"], alone["metrics"], rtol=1e-4)
+        # The changes, not the weights: beside those a wrong gradient could hide.
+        chex.assert_trees_all_close(own["change"], alone["change"], rtol=1e-3, atol=1e-5)
+    assert all(np.abs(x).max() > 1e-4 for x in jax.tree.leaves(alone["change"]["encoder"]))
+    # pmap does not check that devices agree, and hands back the first one's values.
+    for copies in zip(*(own["copies"] for own in processes), strict=True):
+        first, *others = (copy for local in copies for copy in local)
+        assert others and all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_step_lowers_for_a_tpu(case):
+    objective, state = on_devices.set_up(case, {"precision": "bfloat16", "backbone.remat": True})
+    batch = next(step.batches(objective, Feed(SPLIT.images, np.inf), state.key, 0))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, batch))
+    exported = jax.export.export(jax.jit(step.make_step(objective)), platforms=["tpu"])(*shapes)
+    assert exported.platforms == ("tpu",)
+    convolutions = [
+        line for line in exported.mlir_module().splitlines() if "hlo.convolution" in line
+    ]
+    assert any("bf16" in line for line in convolutions)
