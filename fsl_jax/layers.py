@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fsl_jax import runtime
 from fsl_jax.types import Training
 
 
@@ -67,7 +68,15 @@ def max_pool(x: Array) -> Array:
     """2 x 2 max-pooling. As a reshape, its gradient is much faster than `nn.max_pool`'s."""
     batch, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    x = x.reshape(batch, height // 2, 2, width // 2, 2, channels)
+    if runtime.on_cpu():
+        return x.max((2, 4))
+    # The gradient of `max` looks for values equal to the maximum. An accelerator may recompute
+    # them at a higher precision than bfloat16, find none, and divide by zero.
+    for axis in (2, 3):
+        first, second = jnp.unstack(x, axis=axis)
+        x = jnp.where(first >= second, first, second)
+    return x
 
 
 def drop_block(x: Array, keys: Array, rate: Array | float, size: int) -> Array:

@@ -59,7 +59,9 @@ def test_batch_norm_leaves_padding_out_and_tracks_as_pytorch_does():
     )
 
 
-def test_max_pool_equals_flax_on_odd_sizes():
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_max_pool_equals_flax_on_odd_sizes(on_cpu, monkeypatch):
+    monkeypatch.setattr("fsl_jax.runtime.on_cpu", lambda: on_cpu)
     x = np.random.default_rng(0).normal(size=(2, 7, 5, 3)).astype("float32")
     ours, flax = (
         jax.jit(jax.value_and_grad(lambda x, pool=pool: (pool(x) ** 3).sum()))(x)
