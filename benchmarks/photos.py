@@ -25,6 +25,7 @@ from fsl_jax import FewShotClassifier, runtime
 from fsl_jax.backbones import pretrained
 
 SIZES = {"640 x 480 JPEGs": (640, 480), "12-megapixel JPEGs": (4000, 3000)}
+PARTS = ("throughput", "start", "memory")
 PEER = "transformers, float32"
 PEAK_MEMORY = """
 import sys; from fsl_jax.main import main
@@ -36,15 +37,21 @@ Row = dict[str, Any]
 
 
 def rows(quick: bool) -> list[Row]:
+    return list(_measured(PARTS[:1] if quick else PARTS, quick))
+
+
+def _measured(parts: Sequence[str], quick: bool) -> Iterator[Row]:
     runtime.reuse_freed_memory()  # as the command line does
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         examples = [_write_photo(folder / f"{i}.jpg", (640, 480), i) for i in range(4)]
         classifier = FewShotClassifier().fit(examples, ["a", "a", "b", "b"])
-        found = list(_throughput(classifier, folder, quick))
-        if not quick:
-            found += [_one_photo(classifier, examples[0], folder), *_memory(examples, folder)]
-    return found
+        if "throughput" in parts:
+            yield from _throughput(classifier, folder, quick)
+        if "start" in parts:
+            yield _one_photo(classifier, examples[0], folder)
+        if "memory" in parts:
+            yield from _memory(examples, folder)
 
 
 def _write_photo(path: Path, size: tuple[int, int], seed: int) -> Path:
@@ -52,7 +59,7 @@ def _write_photo(path: Path, size: tuple[int, int], seed: int) -> Path:
     rng = np.random.default_rng(seed)
     shapes = Image.fromarray(rng.integers(0, 240, (24, 32, 3), np.uint8)).resize(size)
     grain = rng.integers(0, 16, (size[1], size[0], 1), np.uint8)
-    Image.fromarray(np.minimum(shapes, 239) + grain).save(path, quality=90)
+    Image.fromarray(np.asarray(shapes).clip(max=239) + grain).save(path, quality=90)
     return path
 
 
@@ -129,5 +136,8 @@ def _row(name: str, own: Timing) -> Row:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only photos per second")
-    print(json.dumps({"rows": rows(parser.parse_args().quick)}, indent=1))
+    parser.add_argument("--quick", action="store_true", help="time fewer photos")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    for row in _measured(arguments.parts, arguments.quick):
+        print(json.dumps(row), flush=True)

@@ -73,7 +73,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if self.unknown and self.unknown_label in self._classifier.examples.classes:
             raise UserError(f"A class is named {self.unknown_label!r}. Set another unknown_label.")
         chosen = [
-            answer.probabilities.argmax() if answer and answer.similarities[0] >= least else -1
+            int(answer.top(1)[0]) if answer and answer.similarities[0] >= least else -1
             for answer in self._answers(X)
         ]
         if not self.unknown and -1 not in chosen:
@@ -139,7 +139,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
 def _sources(images: Any) -> list[Source]:
     """One photo by itself counts as a list of one."""
-    shape = getattr(images, "shape", ())
+    shape: tuple[int, ...] = getattr(images, "shape", ())
     in_colour = len(shape) == 3 and shape[2] in (1, 3, 4)
     if in_colour or isinstance(images, str | bytes | os.PathLike | Image.Image):
         return [images]

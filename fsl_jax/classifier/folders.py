@@ -116,7 +116,8 @@ def _classify(
     plain_ascii = all(str(text).isascii() for texts in (names, paths) for text in texts)
     if a.gallery:
         from fsl_jax.classifier import gallery
-    entries, tally = [], collections.Counter[str]()
+    entries: list[tuple[Prediction, Answer | None]] = []
+    tally: collections.Counter[str] = collections.Counter()
     confusion: Confusion = collections.Counter()
     with table.writer(a.out, top_k, bool(a.unknown), any(truths), plain_ascii) as write:
         answers = classifier.classify(paths, a.transductive)

@@ -19,6 +19,10 @@ from fsl_jax.inference import Bound
 from fsl_jax.types import Variables, Weights
 
 DEFAULT_HEAD = "ridge"
+UNTRAINED: dict[str, dict[str, Any]] = {  # options for a head that the network did not train with
+    "can": {"fusion": "mean"},
+    "protonet": {"metric": "cosine", "scale": 20.0},
+}
 OPTIONS = ("head.", "features.", "precision")
 
 
@@ -75,9 +79,7 @@ class Network:
     def _untrained_options(self, head: str) -> dict[str, Any]:
         if head == "ssformers":
             return {"near_identity": True, "key_width": self.token_shape[-1]}
-        return {"can": {"fusion": "mean"}, "protonet": {"metric": "cosine", "scale": 20.0}}.get(
-            head, {}
-        )
+        return UNTRAINED.get(head, {})
 
     def _head_variables(self, trained: Variables) -> Variables:
         init = functools.partial(
