@@ -70,6 +70,6 @@ def _round(
     head: Head, variables: Variables, table: Array, rows: Array, query: Array, self_training: bool
 ) -> Scores:
     support = Support.full(table[rows])
-    support, query = head.apply(variables, support, query, method="prepare_episode")
+    support, query = head.bind(variables).prepare_episode(support, query)
     logits, extras = inference.score(Bound(head, variables), support, query, self_training)
     return Scores(logits, {k: v for k, v in extras.items() if k in ("kept", "query_attention")})
