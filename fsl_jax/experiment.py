@@ -17,7 +17,7 @@ from fsl_jax.console import say
 from fsl_jax.data import datasets
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.sampling import Task
-from fsl_jax.data.table import Dataset
+from fsl_jax.data.table import Dataset, Split
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluate import Protocol, evaluate
 from fsl_jax.inference import Bound, with_training_mean
@@ -40,7 +40,7 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
     if config.data.path and "://" not in config.data.path:  # so that `eval` works from anywhere
         config.data.path = str(Path(config.data.path).expanduser().resolve())
     model = models.build(config, len(dataset.splits["train"].classes))
-    testing.check(dataset, config.eval.split, testing.protocol(config))
+    check_sizes(config, dataset)
     plan = [make_stage(name, config, model, dataset) for name in stages(config)]
     weights = initial_weights(config, model)
     _check_trainable(config, model, weights)
@@ -52,7 +52,7 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
         for stage in plan:
             weights = train(stage, weights, images, workdir, description, config.checkpoint_every)
         del images  # leave the device's memory to the test features
-        rows = testing.run_test(config, model, weights, dataset, workdir)
+        rows = testing.run_test(config, model, weights, dataset, workdir, recipes.caveat(config))
     say(f"This took {time.monotonic() - started:,.0f} s on {runtime.describe_devices()}.")
     if config.data.name == "glyphs":
         file = f"configs/{config.method}.py"
@@ -75,9 +75,11 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
             "data, head and features."
         )
     config, weights, about = workdir.trained()
-    trained_on, trained_head = config.data.name, config.head.name
+    trained_on, trained_head, caveat = config.data.name, config.head.name, recipes.caveat(config)
     if (name := overrides.get("data.name", trained_on)) != trained_on:
-        config.data = recipes.recipe(trained_head, name).data
+        # The recipe matters: one on pretrained weights stores its images larger.
+        spec = f"{name},{config.recipe}" if config.recipe in recipes.RECIPES else name
+        config.data = recipes.recipe(trained_head, spec).data
     if (head := overrides.get("head.name", trained_head)) != trained_head:
         models.suit_head(config, heads.find(head))
     loading.override(config, overrides)
@@ -90,35 +92,60 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
         for note in dataset.notes:
             say(f"note: {note}")
     tested = dataset.splits[config.eval.split]
-    seen = sorted(set(tested.classes) & set(about["training_classes"]))
-    if seen and tested.name != "train":
-        say(f"Warning: the run trained on {len(seen)} classes of these names: {some(seen)}.")
+    _warn_of_seen_classes(tested, about, "the run")
     testing.check(dataset, tested.name, testing.protocol(config))
     with workdir.lock():
-        return testing.run_test(config, model, weights, dataset, workdir)
+        return testing.run_test(config, model, weights, dataset, workdir, caveat)
 
 
-def make_stage(name: str, config: ConfigDict, model: Model, dataset: Dataset) -> Stage:
-    """Also checks that the splits are large enough for it."""
-    options, split, val = config[name], dataset.splits["train"], dataset.splits["val"]
-    fraction = config.data.labeled_fraction
-    objective = (WholeClass if name == "pretrain" else Episodic)(model, options, split, fraction)
+def check_sizes(config: ConfigDict, dataset: Dataset) -> None:
+    """Refuse splits that are too small for the run, with options under which all of them fit."""
+    trial, faults = config.copy_and_resolve_references(), list[checks.TooSmall]()
+    while not faults or faults[-1].cure:  # each cure makes an episode smaller
+        try:
+            _check_each_split(trial, dataset)
+            break
+        except checks.TooSmall as fault:
+            faults.append(fault)
+            loading.override(trial, fault.cure)
+    if faults:
+        cure = {name: value for fault in faults for name, value in fault.cure.items()}
+        advice = ". ".join(dict.fromkeys(fault.advice for fault in faults))
+        raise checks.TooSmall(
+            "\n".join(fault.cause for fault in faults),
+            advice.replace(". Add ", " and "),
+            cure if faults[-1].cure else {},
+        )
+
+
+def _check_each_split(config: ConfigDict, dataset: Dataset) -> None:
+    testing.check(dataset, config.eval.split, testing.protocol(config))
+    if any(config[name].steps and config[name].validations for name in STAGES):
+        testing.check(dataset, "val", _validation(config))
+    if (o := config.train).steps:
+        task = Task(o.ways, o.shots, o.queries, o.unlabeled, o.distractors)
+        checks.check_split(dataset.splits["train"], task, "train", config.data.labeled_fraction)
+
+
+def _validation(config: ConfigDict) -> Protocol:
     test = testing.protocol(config)
-    tasks = tuple(dataclasses.replace(task, dirichlet=0.0) for task in test.tasks)
-    protocol = Protocol(
-        tasks,
+    return Protocol(
+        tuple(dataclasses.replace(task, dirichlet=0.0) for task in test.tasks),
         labeled_fraction=test.labeled_fraction,
         device_gb=config.data.device_gb,
         **config.validation,
     )
-    if options.steps and options.validations:
-        testing.check(dataset, "val", protocol)
+
+
+def make_stage(name: str, config: ConfigDict, model: Model, dataset: Dataset) -> Stage:
+    options, split, val = config[name], dataset.splits["train"], dataset.splits["val"]
+    fraction = config.data.labeled_fraction
+    objective = (WholeClass if name == "pretrain" else Episodic)(model, options, split, fraction)
+    protocol = _validation(config)
     if isinstance(objective, WholeClass):
         # There is no head yet: judge by 1-shot nearest neighbours among all validation classes.
         task = Task(min(len(val.classes), MOST_VALIDATION_WAYS), 1, config.eval.queries)
         protocol = dataclasses.replace(protocol, tasks=(task,))
-    elif isinstance(objective, Episodic) and options.steps:
-        checks.check_split(split, objective.task, "train", fraction)
 
     def validate(weights: Weights) -> float:
         head = testing.BASELINE if name == "pretrain" else Bound(model.head, weights["head"])
@@ -186,5 +213,29 @@ def _announce(config: ConfigDict, dataset: Dataset, workdir: Workdir) -> None:
         f"steps: {config.pretrain.steps:,} of pre-training, {config.train.steps:,} episodic\n"
         f"all options: {workdir.path / 'config.json'}"
     )
-    for note in dataset.notes:
+    for note in filter(None, (*dataset.notes, recipes.caveat(config))):
         say(f"note: {note}")
+    if source := config.backbone.from_run:
+        _warn_of_source(config, dataset, Workdir(source).description())
+    elif not config.backbone.architecture and (
+        config.backbone.frozen or not (config.pretrain.steps or config.train.steps)
+    ):
+        say(
+            "Warning: nothing trains the backbone, so it keeps its random weights. "
+            "Start it from a finished run with --config.backbone.from_run=RUN."
+        )
+
+
+def _warn_of_source(config: ConfigDict, dataset: Dataset, source: Mapping[str, Any]) -> None:
+    """What `backbone.from_run` brings along that its weights' shapes do not show."""
+    _warn_of_seen_classes(dataset.splits[config.eval.split], source, "the backbone")
+    ours, theirs = loading.flatten(config), loading.flatten(source["config"])
+    for name in ("backbone.pools", "features.size"):
+        if ours[name] != theirs[name]:
+            say(f"Warning: the backbone trained with {name}={theirs[name]}, not {ours[name]}.")
+
+
+def _warn_of_seen_classes(tested: Split, about: Mapping[str, Any], who: str) -> None:
+    seen = sorted(set(tested.classes) & set(about["training_classes"]))
+    if seen and tested.name != "train":
+        say(f"Warning: {who} trained on {len(seen)} classes of these names: {some(seen)}.")

@@ -46,9 +46,14 @@ def check(dataset: Dataset, split: str, plan: Protocol) -> None:
 
 
 def run_test(
-    config: ConfigDict, model: Model, weights: Weights, dataset: Dataset, workdir: Workdir
+    config: ConfigDict,
+    model: Model,
+    weights: Weights,
+    dataset: Dataset,
+    workdir: Workdir,
+    caveat: str = "",
 ) -> list[results.Row]:
-    """Adds its rows to the run's results, and prints them."""
+    """Adds its rows to the run's results, and prints them. `caveat` qualifies the recipe."""
     plan, split = protocol(config), dataset.splits[config.eval.split]
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
     head = with_training_mean(encoder, head, dataset.splits["train"].images)
@@ -64,6 +69,7 @@ def run_test(
                 "method": config.method,
                 "dataset": dataset.name,
                 "recipe": config.recipe,
+                "caveat": caveat,
                 "split": split.name,
                 **dataclasses.asdict(task),
                 "episodes": plan.episodes,
@@ -89,6 +95,8 @@ def run_test(
         f"{plan.episodes:,} episodes, with 95% intervals\n\n{results.table(rows)}\n\n"
         f"Results are in {workdir.path / 'results.json'}"
     )
+    if caveat:
+        say(f"note: {caveat}")
     return rows
 
 
@@ -104,5 +112,15 @@ def episode_flops(encoder: Bound, head: Bound, task: Task, image_size: int) -> i
         return bound(*bound.prepare_episode(Support.full(support), query, unlabeled)).logits
 
     images = jax.ShapeDtypeStruct((task.images, image_size, image_size, 3), jnp.uint8)
-    cost = jax.jit(episode).lower(encoder.variables, head.variables, images).cost_analysis()
+    variables = jax.device_get((encoder.variables, head.variables))
+    with jax.default_device(_counting_device()):
+        cost = jax.jit(episode).lower(*variables, images).cost_analysis()
     return int(cost["flops"]) if cost and "flops" in cost else None
+
+
+def _counting_device() -> Any:
+    """The GPU and TPU backends count only what they have compiled, so ask the CPU's."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None

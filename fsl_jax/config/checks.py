@@ -57,11 +57,21 @@ CHOICES = {
 }
 
 
+class TooSmall(UserError):
+    """A split that cannot give the episodes. With the options in `cure`, if any, it can."""
+
+    def __init__(self, cause: str, advice: str, cure: dict[str, int]) -> None:
+        flags = " ".join(f"--config.{name}={value}" for name, value in cure.items())
+        super().__init__(f"{cause} {advice}{f', or set {flags}' if cure else ''}.")
+        self.cause, self.advice, self.cure = cause, advice, cure
+
+
 def check_options(config: ConfigDict) -> None:
+    own_head = ":" in config.head.name  # whose options may have any range
     for name, value in flatten(config).items():
         if name in CHOICES:
             check_choice(name, value, CHOICES[name])
-        if isinstance(value, str | bool):
+        if isinstance(value, str | bool) or (own_head and name.startswith("head.")):
             continue
         least, most = next(r for pattern, r in RANGES.items() if fnmatch.fnmatch(name, pattern))
         for number in value if isinstance(value, tuple) else (value,):
@@ -92,36 +102,37 @@ def check_split(
     """`section` names the options that set the task, and `per_class` caps the images in use."""
     classes = task.ways + task.distractors
     if len(split.classes) < classes:
-        cure = "Add classes"
-        if (ways := len(split.classes) - task.distractors) >= 2:
-            cure += f", or set --config.{section}.ways={ways}"
-        raise UserError(
+        ways = len(split.classes) - task.distractors
+        raise TooSmall(
             f"The {split.name} split has {len(split.classes)} classes, "
-            f"and its episodes need {classes}. {cure}."
+            f"and its episodes need {classes}.",
+            "Add classes",
+            {f"{section}.ways": ways} if ways >= 2 else {},
         )
     index = class_index(np.minimum(split.counts, per_class or MANY), labeled_fraction)
     kind = "labelled images" if labeled_fraction < 1 else "images"
+    advice = "Add images"
+    if per_class and split.counts.min() > per_class:
+        advice = f"Only {per_class} of each class are in use: raise images_per_class"
     if short := _short_classes(split, index.labeled, task.labeled_needed):
         have = int(index.labeled.min())
         per_query = task.ways if task.dirichlet else 1
         shots = task.shots if have >= task.shots + per_query else 1
-        cure = "Add images"
-        if per_class and split.counts.min() > per_class:
-            cure = f"Only {per_class} of each class are in use: raise images_per_class"
-        if queries := max(have - shots, 0) // per_query:
-            cure += (
-                f", or set --config.{section}.shots={shots} --config.{section}.queries={queries}"
-            )
-        raise UserError(
+        queries = max(have - shots, 0) // per_query
+        raise TooSmall(
             f"Episodes of {task.shots} shots and {task.queries} queries need "
             f"{task.labeled_needed} {kind} per class. In the {split.name} split these have fewer: "
-            f"{short}. {cure}."
+            f"{short}.",
+            advice,
+            {f"{section}.shots": shots, f"{section}.queries": queries} if queries else {},
         )
     spare = index.counts - index.labeled
     if short := _short_classes(split, spare, task.unlabeled):
-        raise UserError(
+        raise TooSmall(
             f"Episodes need {task.unlabeled} unlabelled images per class. In the {split.name} "
-            f"split these have fewer: {short}. Set --config.{section}.unlabeled={spare.min()}."
+            f"split these have fewer: {short}.",
+            advice,
+            {f"{section}.unlabeled": int(spare.min())},
         )
 
 

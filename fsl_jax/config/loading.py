@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from fsl_jax import heads
 from fsl_jax.config.defaults import defaults, resolve
+from fsl_jax.config.recipes import RECIPES
 from fsl_jax.errors import UserError, suggest
 
 
@@ -37,8 +38,20 @@ def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     if not hasattr(module, "get_config"):
         raise UserError(f"{file} is not a config file: it defines no get_config().")
     config = module.get_config(argument) if argument else module.get_config()
+    _refuse_relabelling(config, file, overrides or {})
     override(config, overrides or {})
     return config
+
+
+def _refuse_relabelling(config: ConfigDict, file: str, overrides: Mapping[str, Any]) -> None:
+    """The dataset and the recipe set many options. Their names alone would set none of them."""
+    dataset = overrides.get("data.name", config.data.name)
+    recipe = overrides.get("recipe") if overrides.get("recipe") in RECIPES else None
+    if dataset != config.data.name or recipe not in (None, config.recipe):
+        raise UserError(
+            "Name the dataset and the recipe after the config file, so that their settings apply: "
+            f"--config={file}:{dataset},{recipe or config.recipe}"
+        )
 
 
 def from_stored(stored: Mapping[str, Any]) -> ConfigDict:

@@ -53,6 +53,23 @@ def is_demo(config: ConfigDict) -> bool:
     return bool(config.data.name == "glyphs" and config.recipe == "small")
 
 
+def caveat(config: ConfigDict) -> str:
+    """How a `paper` recipe is not its method's own for this dataset. Empty if it is."""
+    head, dataset = config.head.name, config.data.name
+    if not config.recipe.startswith("paper"):
+        return ""
+    if head != "ssformers" and (head, config.recipe) != ("can", "paper"):
+        return f"This recipe is from another method's paper, and does not reproduce {head}'s own."
+    in_paper = ["mini_imagenet"]
+    if config.recipe != "paper_semi":
+        in_paper += ["tiered_imagenet"]
+    if (head, config.recipe) == ("ssformers", "paper"):
+        in_paper += ["cifar_fs", "fc100"]
+    if dataset not in in_paper:
+        return f"The paper has no such run on {dataset}, so this is its recipe for miniImageNet."
+    return ""
+
+
 def _paper(config: ConfigDict, preset: Preset) -> None:
     """SSFormers' ResNet-12 recipe, which methods without a published one here take too."""
     config.backbone.update(name="resnet12", remat=config.features.kind == "pyramid")

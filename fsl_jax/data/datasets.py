@@ -87,7 +87,10 @@ def _locate(data: ConfigDict) -> Path:
         raise UserError(f"data.path must be on a disk. Copy or mount {data.path} on each machine.")
     path = Path(data.path).expanduser().resolve()
     if not path.exists():
-        raise UserError(f"data.path is {path}, which does not exist.")
+        raise UserError(
+            f"data.path is {path}, which does not exist. "
+            "Say where the images are with --config.data.path=DIR."
+        )
     if path.is_dir() or archives.SUFFIX.search(path.name):
         return path
     check_download(path)

@@ -6,7 +6,7 @@ import pkgutil
 from typing import Any
 
 from fsl_jax import transductive
-from fsl_jax.errors import UserError, check_choice
+from fsl_jax.errors import UserError, check_choice, some
 from fsl_jax.heads.base import CentredHead, Head, UnitHead, VectorHead
 
 __all__ = [
@@ -54,9 +54,17 @@ def find(name: str) -> type[Head]:
 
 
 def default_options(name: str) -> dict[str, Any]:
-    """What `config.head` holds for this head."""
+    """What `config.head` holds. A field that cannot be typed, such as a function, is no option."""
     fields = [f for f in dataclasses.fields(find(name)) if f.name not in ("parent", "name")]
-    return {"name": name} | {field.name: field.default for field in fields}
+    if bare := [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]:
+        raise UserError(f"Every field of a head needs a default. {name} has none for {some(bare)}.")
+    return {"name": name} | {f.name: f.default for f in fields if _can_be_typed(f.default)}
+
+
+def _can_be_typed(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(type(item) in (int, float) for item in value)
+    return isinstance(value, str | int | float)
 
 
 def build(name: str, **options: Any) -> Head:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fsl_jax import compare, published, results
 from fsl_jax import model as models
-from fsl_jax.config import checks, loading
+from fsl_jax.config import checks, loading, recipes
 from fsl_jax.console import say
 from fsl_jax.data import datasets
 from fsl_jax.data.table import Split
@@ -67,6 +67,7 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
         "report.html",
         title=f"{config.method} on {dataset.name}, recipe {config.recipe}",
         config=config,
+        caveat=recipes.caveat(config),
         options=options,
         other_images=dataset.fingerprint != about["fingerprint"],
         tables=_by_episodes(rows),

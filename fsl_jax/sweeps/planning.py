@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from fsl_jax.config import checks, loading
 from fsl_jax.config.defaults import defaults
-from fsl_jax.errors import UserError, check_choice, suggest
+from fsl_jax.errors import UserError, check_choice, some, suggest
 from fsl_jax.model import published_architecture
 from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
 from fsl_jax.workdir import Workdir
@@ -83,6 +83,19 @@ def _matching(patterns: str, names: list[str]) -> set[str]:
     return found
 
 
+def _refuse_orphans(pretraining: Workdir) -> None:
+    """Runs from a deleted pre-training would count as done, beside runs from the new one."""
+    if (pretraining.path / "config.json").exists():
+        return
+    runs = (Workdir(str(file.parent)) for file in pretraining.path.parent.glob("*/config.json"))
+    sources = {run.path.name: run.description()["config"]["backbone"]["from_run"] for run in runs}
+    if orphans := sorted(name for name in sources if sources[name] == str(pretraining)):
+        raise UserError(
+            f"{pretraining} is gone, and these runs beside it started from it: {some(orphans)}. "
+            "Delete them too, or choose another --workdir."
+        )
+
+
 class _Planner:
     def __init__(
         self, sweep: Sweep, root: Workdir, dataset: str, recipe: str, overrides: Options
@@ -139,9 +152,10 @@ class _Planner:
             )
         # Pre-training that saw every label must not serve a semi-supervised run.
         share = config.data.labeled_fraction
-        return self._job(
-            run, run.name + (f"-labelled-{share:g}" if share < 1 else ""), config, None
-        )
+        name = run.name + (f"-labelled-{share:g}" if share < 1 else "")
+        job = self._job(run, name, config, None)
+        _refuse_orphans(job.workdir)
+        return job
 
     def _retest(self, row: Row, training: Job) -> Job:
         trained = loading.flatten(training.config)

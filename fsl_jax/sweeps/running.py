@@ -65,14 +65,18 @@ def _do(job: Job) -> None:
 
 
 def _check(steps: Sequence[Step]) -> None:
-    """A row that cannot be tested stops the sweep now, and not after the training before it."""
+    """A row that cannot run stops the sweep now, and not after the training before it."""
     if not steps:
         return
     dataset = datasets.load(steps[0].job.config.data)
     for row, job in steps:
         try:
             models.build(job.config, len(dataset.splits["train"].classes))
-            testing.check(dataset, job.config.eval.split, testing.protocol(job.config))
+            for _, config, retest, _ in job.chain():
+                if retest:
+                    testing.check(dataset, config.eval.split, testing.protocol(config))
+                else:
+                    experiment.check_sizes(config, dataset)
         except UserError as error:
             raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
 
