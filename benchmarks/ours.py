@@ -95,9 +95,12 @@ def test_episodes(work: Workload, repeats: int, episodes: int = EPISODES) -> Tim
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
     split, protocol = work.split(), evaluate.Protocol((work.task,), episodes)
     compiling: list[float] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, time, **_: compiling.append(time) if event.endswith(COMPILE_EVENTS) else None
-    )
+
+    def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
+        if event.endswith(COMPILE_EVENTS):
+            compiling.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
     test = functools.partial(evaluate.evaluate, encoder, [head], split, protocol)
     times = [seconds(test) for _ in range(repeats)]
     times[0] -= sum(compiling)

@@ -117,9 +117,7 @@ def _predictor(head: Head, task: Task, self_training: bool) -> Any:
         tokens, query, unlabeled = (Rows(table, part).take() for part in task.unpack(rows))
         support = Support.full(tokens)
         if task.unlabeled:
-            support, query = head.apply(
-                variables, support, query, unlabeled, method="prepare_episode"
-            )
+            support, query = head.bind(variables).prepare_episode(support, query, unlabeled)
         scores = inference.score(Bound(head, variables), support, query, self_training)
         return scores.logits.argmax(-1)
 

@@ -168,7 +168,8 @@ def initial_weights(config: ConfigDict, model: Model) -> Weights:
                 f"--config.backbone.name={theirs.name} --config.backbone.widths='{theirs.widths}'."
             )
         weights["encoder"] = other.weights["encoder"]
-        if shapes(other.weights["classifier"]) == shapes(weights["classifier"]):
+        same_classes = other.config.data.name == config.data.name
+        if same_classes and shapes(other.weights["classifier"]) == shapes(weights["classifier"]):
             weights["classifier"] = other.weights["classifier"]
     elif models.published_architecture(name := config.backbone.name):
         weights["encoder"] = pretrained.encoder_variables(name, model.encoder.backbone)

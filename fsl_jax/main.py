@@ -97,6 +97,8 @@ def _refuse_unknown_flags(parser: Parser, words: list[str]) -> None:
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
         if flag not in known:
             hint = suggest(flag, known) or f" See `{parser.prog} --help`."
+            if "." in flag:
+                hint = f" Did you mean {OVERRIDE}{flag[2:]}?"
             raise UserError(f"There is no option {flag}.{hint}")
 
 

@@ -27,7 +27,7 @@ EPISODE_FIELDS = (  # rows that agree in these were tested on the same episodes
     "labeled_fraction",
     "dirichlet",
 )
-SETTING_FIELDS = (*EPISODE_FIELDS, "corruption", "head", "features", "transductive")
+SETTING_FIELDS = (*EPISODE_FIELDS, "corruption", "head", "features", "transductive", "precision")
 
 
 def read(workdir: Workdir) -> list[Row]:

@@ -86,6 +86,7 @@ def run_test(
                 "labeled_fraction": plan.labeled_fraction,
                 "corruption": plan.corruption,
                 "fingerprint": dataset.fingerprint,
+                "precision": jnp.dtype(model.encoder.backbone.dtype).name,
                 "device": runtime.describe_devices(),
             }
         )

@@ -63,6 +63,7 @@ def test_eval_takes_any_task_and_keeps_the_old_rows(finished_run, tmp_path):
         ("--config.train.queries=50", "--config.train.queries=39"),
         ("--config.eval.unlabeled=5", "labeled_fraction"),
         ("--config.backbone.from_run=nowhere", "holds no run"),
+        ("--data.path=x", "Did you mean --config.data.path"),
         ("--wordir=x", "Did you mean --workdir"),
         ("--config=configs/ssformer.py", "Did you mean configs/ssformers.py"),
         ("--config=configs/can.py:cifarfs", "Did you mean cifar_fs"),

@@ -93,7 +93,9 @@ def noise(size):
 def test_a_recipe_takes_a_step(spec):
     """Narrower and on fewer images than the real thing, which needs an accelerator."""
     smaller = {"backbone.widths": (4, 4, 4, 4), "pretrain.batch": 4, "train.ways": 2}
-    config = loading.load(f"configs/{spec}", smaller | {"train.queries": 1})
+    # Without weight decay, only a gradient can move a parameter.
+    smaller |= {"train.queries": 1, "train.weight_decay": 0, "pretrain.weight_decay": 0}
+    config = loading.load(f"configs/{spec}", smaller)
     dataset = noise(config.data.image_size)
     model, images = models.build(config, 5), Feed(dataset.splits["train"].images, 1e9)
     weights = experiment.initial_weights(config, model)
@@ -106,6 +108,8 @@ def test_a_recipe_takes_a_step(spec):
         state, metrics = jax.device_get(step.make_step(stage.objective)(state, batch))
         assert np.isfinite(metrics["loss"])
         for part in ("encoder", *stage.objective.parts):
-            before, after = (jax.tree.leaves(w[part]) for w in (weights, state.weights))
+            before, after = (
+                jax.tree.leaves(w[part].get("params")) for w in (weights, state.weights)
+            )
             assert all(np.isfinite(leaf).all() for leaf in after)
             assert not before or any((a != b).any() for a, b in zip(before, after, strict=True))

@@ -221,7 +221,8 @@ def test_what_is_left_out_or_merged_is_said(root):
     write(root / "labels.csv", "a/0.png,b")
     dataset = load(root)
     assert sorted(len(split.images) for split in dataset.splits.values()) == [2, 2, 4]
-    loose, unused, merged, _ = dataset.notes
+    empty, loose, unused, merged, _ = dataset.notes
+    assert "not classes: runs" in empty
     assert "0.png" in loose and "labels.csv is not used" in unused and "subfolders: a" in merged
 
 

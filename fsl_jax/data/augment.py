@@ -31,9 +31,8 @@ class Augment:
         crop, shift, flip, jitter, erase = jax.random.uniform(key, (5, 5))
         image = image.astype(jnp.float32)
         if self.min_area < 1:
-            rows, columns = _random_box(crop, (self.min_area, 1), 4 / 3, len(image))
-            matrices = (resize_matrix(*edges, len(image), size) for edges in (rows, columns))
-            image = resample(image, *matrices)
+            starts, stops = _random_box(crop, (self.min_area, 1), 4 / 3, len(image)).T
+            image = resample(image, *resize_matrix(starts, stops, len(image), size))
         image = resize(image, size)
         if pad := round(self.shift * size):
             top, left = jnp.int32(shift[:2] * (2 * pad + 1))

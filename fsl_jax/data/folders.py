@@ -47,9 +47,10 @@ def _read_splits(tree: Tree, parts: list[tuple[str, Path]]) -> Listing:
 
 
 def _read(tree: Tree, homes: dict[str, Path]) -> Listing:
-    listing, loose, merged = Listing({}), [], []
+    listing, loose, merged, empty = Listing({}), [], [], []
     for split, home in homes.items():
         loose += tree.own_images(home)
+        empty += [child.name for child in tree.children[home] if child not in tree.with_images]
         classes: Classes = {}
         for folder in _class_folders(tree, home):
             parts = folder.relative_to(home).parts
@@ -59,6 +60,8 @@ def _read(tree: Tree, homes: dict[str, Path]) -> Listing:
             if tree.with_images.intersection(tree.children[folder]):
                 merged.append(name)
         listing.splits[split] = classes
+    if empty:
+        listing.notes.append(f"Folders with no images in them are not classes: {some(empty, 3)}.")
     if loose:
         listing.notes.append(f"Images outside the class folders are not used: {some(loose, 3)}.")
     if tables := [name for name in tree.files[tree.root] if name.lower().endswith(".csv")]:
