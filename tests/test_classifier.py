@@ -131,8 +131,15 @@ def test_sizes_past_the_limits_are_refused(fitted, monkeypatch):
 def test_an_unreadable_query_is_named_and_the_others_are_classified(fitted):
     with pytest.warns(UserWarning, match="gone.jpg"):
         assert fitted.predict([photo(2, 9), "gone.jpg", photo(1, 9)]).tolist() == [2, "unknown", 1]
+    with pytest.warns(UserWarning, match="gone.jpg"):
+        labels, _ = fitted.predict_top_k([photo(2, 9), "gone.jpg"], 1)
+    assert labels.tolist() == [[2], ["unknown"]]
+    with pytest.warns(UserWarning, match="gone.jpg"):
+        assert fitted.score([photo(2, 9), "gone.jpg"], [2, 1]) == 0.5
     with pytest.raises(UserError, match="No image could be read"):
         fitted.predict("gone.jpg")
+    with pytest.raises(UserError, match="channels first"):
+        fitted.predict(photo(2, 9).transpose(2, 0, 1))
 
 
 def test_a_saved_classifier_stands_alone_and_grows_without_embedding_again(tmp_path, monkeypatch):
@@ -155,6 +162,8 @@ def test_a_saved_classifier_stands_alone_and_grows_without_embedding_again(tmp_p
     loaded.partial_fit(images[3:], labels[3:])
     assert embedded == {image.tobytes() for image in images[5:]}
     np.testing.assert_allclose(loaded.predict_proba(images), whole.predict_proba(images), atol=1e-5)
+    grown = FewShotClassifier(file).partial_fit(images[5:], labels[5:])
+    np.testing.assert_allclose(grown.predict_proba(images), whole.predict_proba(images), atol=1e-5)
     assert FewShotClassifier.load(file, head="protonet").predict(images[:5]).tolist() == [
         *labels[:5]
     ]
@@ -214,6 +223,22 @@ def test_confidence_follows_accuracy_whatever_the_heads_scale(network, options):
         classifier, query, truth = clusters(network, [15] * 10, 0, spread, queries=1000)
         proba = probabilities(classifier, query)
         assert proba.max(1).mean() == pytest.approx((proba.argmax(1) == truth).mean(), abs=0.08)
+
+
+def test_with_single_examples_a_heads_scale_does_not_set_its_confidence(network):
+    def confidence(options):
+        classifier, query, _ = clusters(network.changed(options), [1] * 5, 0, spread=1.5)
+        return probabilities(classifier, query).max(1).mean()
+
+    for scale in (0.1, 100.0):
+        own = confidence({"head.name": "matching", "head.scale": scale})
+        assert own == pytest.approx(confidence({}), abs=0.05)
+
+
+def test_a_head_that_shares_photos_among_classes_refuses_too_few(network):
+    classifier = clusters(network.changed({"head.name": "tim"}), [1] * 3, 0)[0]
+    with pytest.raises(UserError, match="has only 1"):
+        next(classifier.classify([photo(0, 0)]))
 
 
 def test_transduction_gains_on_one_shot(network, fitted):

@@ -70,6 +70,19 @@ def test_it_writes_the_table_and_reports_accuracy(capsys):
     assert "photos/owl/cut.jpg is empty" in out
     assert "Accuracy on the 6 in class folders: 83.3%" in out
     assert "cat as dog (1)" in out
+    assert "3 classes (cat, dog, owl)" in out and "Copies" not in out
+    assert predict("--query=examples") == 0
+    assert "Copies of examples, which flatter that accuracy: 9." in capsys.readouterr().out
+
+
+def test_saving_does_not_drop_all_of_a_saved_classifiers_examples(capsys):
+    assert predict("--save=birds.fsl") == predict("--save=birds.fsl") == 0
+    before = Path("birds.fsl").read_bytes()
+    assert predict("--support=photos", "--save=birds.fsl") == 1
+    assert "give --model=birds.fsl too" in capsys.readouterr().err
+    assert Path("birds.fsl").read_bytes() == before
+    assert main(["predict", "--model=brids.fsl", "--query=photos"]) == 1
+    assert re.search(r"no saved classifier \S+brids.fsl", capsys.readouterr().err)
 
 
 def test_names_stay_text_in_the_table_and_the_gallery():

@@ -9,6 +9,7 @@ from fsl_jax.classifier import scoring
 from fsl_jax.classifier.examples import Examples
 from fsl_jax.console import progress
 from fsl_jax.heads import Head
+from fsl_jax.heads.protonet import ProtoNet
 from fsl_jax.heads.ridge import Ridge
 from fsl_jax.inference import Bound
 
@@ -33,6 +34,19 @@ def usual_scale(head: Head, shots: float) -> float:
     the validation classes of CIFAR-FS, where it hardly depends on the number of classes.
     """
     return 36 * min(shots, 30) ** -0.35 / head.scale if type(head) is Ridge else 1.0
+
+
+def borrowed_scale(head: Bound, table: Array, query: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """[Q, 1], for one example per class, where none can be left out to fit a temperature.
+
+    It spreads each query's logits as widely as those of ridge regression, whose scale is known.
+    ProtoNet's own scale is as good, and the transductive heads are surer than ridge with reason.
+    """
+    if type(head.module) in (Ridge, ProtoNet) or head.module.transductive:
+        return np.ones((len(query), 1))
+    rows = np.arange(len(table), dtype=np.int32).reshape(1, -1, 1)
+    ridge = usual_scale(Ridge(), 1) * scoring.score(Bound(Ridge(), {}), table, rows, query)[0]
+    return ridge.std(1, keepdims=True) / np.maximum(logits.std(1, keepdims=True), 1e-12)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -101,9 +101,15 @@ class Classifier:
         """An answer or an error for each photo, in order. Only transduction holds them all."""
         self_training = transductive and not self._head.module.transductive
         size = scoring.queries_per_call(self._table, self._rounds)
+        ways = len(self.examples.classes)
+        if self._head.module.transductive and len(sources) < ways:
+            raise UserError(
+                f"{self.network.config.head.name} shares the photos evenly among {ways:,} classes, "
+                f"and has only {len(sources):,}. Give it more at once, or choose another head."
+            )
         if transductive or self._head.module.transductive:
             size = len(sources)
-            scoring.check_transduction(self._table, len(self.examples.classes), size, self_training)
+            scoring.check_transduction(self._table, ways, size, self_training)
         with progress("classify", len(sources), "photo") as bar:
 
             def counted() -> Iterator[np.ndarray | UnreadableImage]:
@@ -120,6 +126,8 @@ class Classifier:
         _, ways, shots = self._rounds.shape
         shots += self_training * ROUNDS[-1] * len(query) / ways
         scale = self.audit.sharpness * audit.usual_scale(self._head.module, shots)
+        if len(self.examples.labels) == ways:
+            scale = scale * audit.borrowed_scale(self._head, self._table, query, logits)
         probabilities = np.exp(audit.log_softmax(scale * logits))
         answers = []
         for i, vector in enumerate(unit_vectors(query)):

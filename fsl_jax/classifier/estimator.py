@@ -27,7 +27,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         model: A hub name, a folder with its weights, a finished run, or a saved classifier, of
-            which `fit` uses the network alone.
+            which `fit` uses the network alone, while `partial_fit` adds to its examples.
         head: Any head's name. None is the run's own, or `ridge` on pretrained weights.
         options: Options under `head` and `features`, as in `{"features.size": 112}`.
         unknown: Above 0, `predict` gives `unknown_label` for a photo unlike all examples. This is
@@ -63,9 +63,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Add examples, of old or new classes. `classes` is not needed, and is ignored."""
-        if not hasattr(self, "classes_"):
-            return self.fit(X, y)
-        return self._take(self._classifier.plus(_sources(X), _labels(y)))
+        so_far = self._classifier if hasattr(self, "classes_") else self._open()
+        return self._take(so_far.plus(_sources(X), _labels(y)))
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -78,9 +77,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         ]
         if not self.unknown and -1 not in chosen:
             return self.classes_[chosen]
-        labels = [*self._classifier.examples.classes, self.unknown_label]
-        alike = isinstance(labels[0], str) == isinstance(self.unknown_label, str)
-        return np.array(labels, None if alike else object)[chosen]
+        return self._with_unknown()[chosen]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[photos, classes]. A photo that cannot be read gives a warning, and a row of NaN."""
@@ -95,7 +92,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             raise UserError(f"k must be at least 1, not {k}.")
         probabilities = self.predict_proba(X)
         order = np.argsort(-probabilities, 1, kind="stable")[:, :k]
-        return self.classes_[order], np.take_along_axis(probabilities, order, 1)
+        top = np.take_along_axis(probabilities, order, 1)
+        if (unread := np.isnan(top)).any():
+            return self._with_unknown()[np.where(unread, -1, order)], top
+        return self.classes_[order], top
 
     def save(self, path: str | Path) -> None:
         """One file with the network and the examples' features. `fsl-jax predict` reads it too."""
@@ -109,6 +109,16 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if not Path(path).expanduser().is_file():
             raise UserError(f"There is no saved classifier {Path(path).resolve()}.")
         return loaded._take(loaded._open())
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. scikit-learn's own fails on numbers as labels beside a textual unknown."""
+        hits = [a == b for a, b in zip(self.predict(X).tolist(), column_or_1d(y), strict=True)]
+        return float(np.average(hits, weights=sample_weight))
+
+    def _with_unknown(self) -> np.ndarray:
+        labels = [*self._classifier.examples.classes, self.unknown_label]
+        alike = isinstance(labels[0], str) == isinstance(self.unknown_label, str)
+        return np.array(labels, None if alike else object)
 
     def _open(self) -> Classifier:
         return storage.open_classifier(self.model, self.head, self.options or {})
@@ -143,6 +153,11 @@ def _sources(images: Any) -> list[Source]:
     in_colour = len(shape) == 3 and shape[2] in (1, 3, 4)
     if in_colour or isinstance(images, str | bytes | os.PathLike | Image.Image):
         return [images]
+    if len(shape) == 3 and shape[0] == 3:
+        raise UserError(
+            f"Shape {tuple(shape)} may be one image with its channels first, or three grey ones. "
+            "Put the channels last, or give a list."
+        )
     return list(images)
 
 

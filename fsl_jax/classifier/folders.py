@@ -14,6 +14,7 @@ from fsl_jax.data import images
 from fsl_jax.errors import UserError, some
 
 MOST_PRINTED = 10  # up to so many photos, each answer is printed too
+IDENTICAL = 1 - 1e-5  # the similarity of a picture to itself, but for rounding
 
 Confusion = collections.Counter[tuple[str, str]]
 
@@ -22,7 +23,10 @@ def predict(arguments: argparse.Namespace) -> None:
     """Everything that can be checked is, before the first photo is embedded."""
     a, model = arguments, arguments.model or pretrained.DEFAULT
     if not a.support and not Path(model).expanduser().is_file():
-        raise UserError("Give --support=DIR with a folder per class, or --model=SAVED_CLASSIFIER.")
+        raise UserError(
+            f"There is no saved classifier {Path(model).expanduser().resolve()}. " * bool(a.model)
+            + "Give --support=DIR with a folder per class, or --model=SAVED_CLASSIFIER."
+        )
     support = _find_support(a.support) if a.support else {}
     queries = _find_queries(a.query) if a.query else []
     _check_outputs(a)
@@ -31,8 +35,11 @@ def predict(arguments: argparse.Namespace) -> None:
     if a.unknown and table.UNKNOWN in (*support, *classifier.examples.classes):
         raise UserError(f"A class is named {table.UNKNOWN}. Rename it, or leave --unknown off.")
     known = len(classifier.examples.labels)
+    paths = [path for own in support.values() for path in own]
+    if a.save:
+        added = (str(path.absolute()) for path in paths)
+        storage.check_keeps_any(a.save, [*classifier.examples.names, *added])
     if support:
-        paths = [path for own in support.values() for path in own]
         classifier = classifier.plus(paths, [name for name, own in support.items() for _ in own])
         if repeated := known + len(paths) - len(classifier.examples.labels):
             _tell(f"{repeated:,} of the examples repeat a picture of their class, and count once.")
@@ -95,8 +102,8 @@ def _describe(classifier: Classifier) -> list[str]:
     counts = sorted({len(rows) for rows in examples.members})
     each = f"{counts[0]:,}" + (f" to {counts[-1]:,}" if len(counts) > 1 else "")
     lines = [
-        f"{len(examples.classes):,} classes with {each} example{'s' * (counts[-1] > 1)} each; "
-        f"{config.head.name} on {config.backbone.name}."
+        f"{len(examples.classes):,} classes ({some(examples.classes, 5)}) with {each} "
+        f"example{'s' * (counts[-1] > 1)} each; {config.head.name} on {config.backbone.name}."
     ]
     if not (tested := int((classifier.audit.guess >= 0).sum())):
         return [*lines, "Add a second example per class to check accuracy and probabilities."]
@@ -119,12 +126,14 @@ def _classify(
     entries: list[tuple[Prediction, Answer | None]] = []
     tally: collections.Counter[str] = collections.Counter()
     confusion: Confusion = collections.Counter()
+    copies = 0
     with table.writer(a.out, top_k, bool(a.unknown), any(truths), plain_ascii) as write:
         answers = classifier.classify(paths, a.transductive)
         for path, truth, answer in zip(paths, truths, answers, strict=True):
             if isinstance(answer, Answer):
                 ranked = [(names[n], float(answer.probabilities[n])) for n in answer.top(top_k)]
                 prediction = Prediction(path, ranked, bool(answer.similarities[0] < least), truth)
+                copies += bool(truth and answer.similarities[0] > IDENTICAL)
             else:
                 prediction = Prediction(path, truth=truth, error=answer.reason)
             write(prediction)
@@ -140,6 +149,8 @@ def _classify(
             raise UserError(f"No photo in {a.query} could be read.")
 
     outcome = _outcome(tally, confusion)
+    if copies:
+        outcome.append(f"Copies of examples, which flatter that accuracy: {copies:,}.")
     for line in (*outcome, f"Predictions are in {a.out}"):
         _tell(line)
     if a.gallery:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,15 @@ def load(path: str | Path) -> Classifier:
         Examples(tree["tokens"], *about["examples"]),
         Audit(**tree["audit"]),
     )
+
+
+def check_keeps_any(path: Path, names: Iterable[str]) -> None:
+    """Refuse to save over a classifier that has none of these examples. Its photos may be gone."""
+    if path.is_file() and (about := _about(path)) and set(about["examples"][2]).isdisjoint(names):
+        raise UserError(
+            f"{path} holds a classifier of other examples, which would be lost. To add to it, give "
+            f"--model={path} too. To replace it, delete it first."
+        )
 
 
 def _about(path: Path) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ examples:
   fsl-jax predict --support=examples --query=photos --model=RUN
 
 --config.head.*, --config.features.* and --config.precision change the model's options, as in
---config.features.size=112, which is four times as fast.
+--config.features.size=112, which is a quarter of the arithmetic.
 """
 
 import argparse
