@@ -204,9 +204,10 @@ def _device_views(work: Workload, task: Task, episodes: int) -> Iterator[tuple[T
 
 
 def _cached_rows(task: Task, episodes: int, device: torch.device) -> Callable[[], Tensor]:
-    """Episodes drawn beforehand, which spares the peer its sampling."""
-    pool = torch.tensor(next(_row_batches(task, 16 * episodes)), device=device)
-    return functools.partial(random.choice, list(pool.view(16, episodes, -1)))
+    """Episodes drawn beforehand, which spares the peer its sampling. Too many to fit a cache."""
+    batches = max(512 // episodes, 4)
+    pool = torch.tensor(next(_row_batches(task, batches * episodes)), device=device)
+    return functools.partial(random.choice, list(pool.view(batches, episodes, -1)))
 
 
 @torch.no_grad()
@@ -220,7 +221,7 @@ def tuned_head(work: Workload, expected: Expected) -> Timing:
 
     head = head.to(device, torch.bfloat16)
     table = torch.from_numpy(work.features(CLASSES * PER_CLASS)).to(device, torch.bfloat16)
-    # Several episodes at once were no faster on a CPU.
+    # On a CPU one episode already fills the cache.
     episodes = max(64 * 25 // task.ways**2, 1) if work.accelerator else 1
     draw, labels = _cached_rows(task, episodes, device), _labels(task, episodes, device)
 
@@ -246,7 +247,8 @@ def easyfsl_head(work: Workload, expected: Expected) -> Timing:
     draw, labels = _cached_rows(task, 1, device), _labels(task, 1, device)
 
     def run() -> None:
-        support, query = _unpack(task, table[draw()])
-        (peer(support[0], query[0]).argmax(-1) == labels[0]).sum().item()
+        for _ in range(5):
+            support, query = _unpack(task, table[draw()])
+            (peer(support[0], query[0]).argmax(-1) == labels[0]).sum().item()
 
-    return _timed(work, run, EPISODES)
+    return _timed(work, run, EPISODES / 5)

@@ -21,6 +21,8 @@ from fsl_jax.heads import Head
 from fsl_jax.inference import Bound
 from fsl_jax.types import Support, Variables
 
+CPU_GROUPS, CPU_GROUP_BYTES = 16, 2**22  # groups that stay in the cache ran twice as fast
+
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
@@ -84,7 +86,8 @@ def predictions(
 ) -> Iterator[tuple[Episode, np.ndarray]]:
     """Batches of episodes, each with its queries' predicted labels [E, Q]."""
     batch = episodes_per_call(features, task, episodes, self_training)
-    run = _predictor(head.module, task, self_training)
+    together = min(_episodes_together(features, task, self_training), parallel.share_size(batch))
+    run = _predictor(head.module, task, self_training, together)
     variables = parallel.replicate(head.variables)
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
     batches = itertools.islice(stream, math.ceil(episodes / batch))
@@ -102,17 +105,25 @@ def predictions(
 def episodes_per_call(
     features: Feed, task: Task, episodes: int, self_training: bool = False
 ) -> int:
+    together = _episodes_together(features, task, self_training)
+    in_turn = min(CPU_GROUPS, math.ceil(episodes / together)) if runtime.on_cpu() else 1
+    return min(together * in_turn * jax.device_count(), episodes, sampling.BLOCK)
+
+
+def _episodes_together(features: Feed, task: Task, self_training: bool) -> int:
+    """How many episodes a device vmaps. A CPU takes several such groups in turn in one call."""
     queries = task.ways * task.queries
     slots = task.shots + queries * self_training
     gathered = (task.images + self_training * task.ways * queries) * math.prod(features.row_shape)
     pairwise = queries * inference.pairwise_bytes((task.ways, slots, features.row_shape[0]))
     episode_bytes = gathered * features.dtype.itemsize + pairwise
-    per_device = max(2 * runtime.working_bytes() // episode_bytes, 1)
-    return min(per_device * jax.device_count(), episodes, sampling.BLOCK)
+    return max(
+        (CPU_GROUP_BYTES if runtime.on_cpu() else runtime.working_bytes()) // episode_bytes, 1
+    )
 
 
 @functools.cache
-def _predictor(head: Head, task: Task, self_training: bool) -> Any:
+def _predictor(head: Head, task: Task, self_training: bool, together: int) -> Any:
     def predict(variables: Variables, table: Array, rows: Array) -> Array:
         tokens, query, unlabeled = (Rows(table, part).take() for part in task.unpack(rows))
         support = Support.full(tokens)
@@ -122,7 +133,8 @@ def _predictor(head: Head, task: Task, self_training: bool) -> Any:
         return scores.logits.argmax(-1)
 
     def run(variables: Variables, rows: Rows) -> Array:
-        return parallel.gather(jax.vmap(predict, (None, None, 0))(variables, *rows))
+        episode = functools.partial(predict, variables, rows.table)
+        return parallel.gather(jax.lax.map(episode, rows.index, batch_size=together))
 
     return parallel.pmap(run)
 

@@ -50,20 +50,6 @@ def _moments(x: Array, training: Training) -> tuple[Array, Array, Array]:
     return mean, jnp.maximum(squares / count - mean * mean, 0), count
 
 
-def conv(width: int, size: int, stride: int, dtype: jnp.dtype, name: str) -> nn.Conv:
-    """A convolution for BatchNorm to follow. At stride 2 its padding is not JAX's `SAME`."""
-    return nn.Conv(
-        width,
-        (size, size),
-        stride,
-        padding=size // 2,
-        use_bias=False,
-        dtype=dtype,
-        kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
-        name=name,
-    )
-
-
 def max_pool(x: Array) -> Array:
     """2 x 2 max-pooling. As a reshape, its gradient is much faster than `nn.max_pool`'s."""
     batch, height, width, channels = x.shape

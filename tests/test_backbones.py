@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fsl_jax.backbones import BACKBONES
+from fsl_jax.convolution import conv3x3
 from fsl_jax.layers import BatchNorm, drop_block, max_pool
 from fsl_jax.types import Training
 
@@ -57,6 +58,17 @@ def test_batch_norm_leaves_padding_out_and_tracks_as_pytorch_does():
     np.testing.assert_allclose(
         new["batch_stats"]["var"], 0.9 + 0.1 * real.var(0, ddof=1), rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("channels", [3, 9])
+def test_the_convolutions_own_gradient_equals_xlas(channels):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=s).astype("f") for s in ((2, 5, 4, channels), (3, 3, channels, 6)))
+    ours, xla = (
+        jax.jit(jax.grad(lambda x, kernel, f=f: jnp.sin(f(x, kernel)).sum(), (0, 1)))(x, kernel)
+        for f in (conv3x3, conv3x3.fun)
+    )
+    chex.assert_trees_all_close(ours, xla, atol=1e-4)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])

@@ -6,7 +6,8 @@ import flax.linen as nn
 from jax import Array
 
 from fsl_jax.backbones.base import Backbone, average_pooled
-from fsl_jax.layers import BatchNorm, conv, max_pool
+from fsl_jax.convolution import conv
+from fsl_jax.layers import BatchNorm, max_pool
 from fsl_jax.types import Features, Training
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax.backbones.base import Backbone, average_pooled
-from fsl_jax.layers import BatchNorm, conv, drop_block, max_pool
+from fsl_jax.convolution import conv
+from fsl_jax.layers import BatchNorm, drop_block, max_pool
 from fsl_jax.types import Features, Training
 
 DROP_BLOCK_SIZE = 5

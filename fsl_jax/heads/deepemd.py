@@ -25,7 +25,7 @@ class DeepEMD(Head):
         # One transport problem for each pair, with the pairs in the last axes to vectorise.
         supply = _masses(jnp.einsum("qic,nc->inq", query, maps.mean(1)))
         demand = _masses(jnp.einsum("njc,qc->jnq", maps, query.mean(1)))
-        similarity = jnp.einsum("qic,njc->ijnq", _standardize(query), _standardize(maps))
+        similarity = jnp.einsum("qic,njc->jinq", _standardize(query), _standardize(maps))
         problem = lax.stop_gradient((self.sharpness * similarity, supply, demand))
         flow, _ = sinkhorn(*problem, self.sinkhorn_steps)
         return Scores(self.scale * jnp.sum(flow * similarity, (0, 1)).T, {})

@@ -57,15 +57,15 @@ class PTMAP(VectorHead):
         def assign(mixture: Array, bias: Array) -> tuple[Array, Array, Array]:
             dots = jnp.linalg.multi_dot([mixture, *factors])  # [N, M]
             # Minus the squared distance, less the query's own norm, which no class changes.
-            closeness = 2 * dots[:, ways:].T - jnp.sum(dots * mixture, 1)
-            logits = self.sharpness * closeness + bias
+            closeness = 2 * dots[:, ways:] - jnp.sum(dots * mixture, 1, keepdims=True)
+            logits = self.sharpness * closeness + bias[:, None]  # [N, Q]
             plan, correction = sinkhorn(logits, supply, demand, self.sinkhorn_steps)
-            return logits + correction, plan, bias + correction
+            return logits.T + correction, plan, bias + correction
 
         def step(_: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
             mixture, bias = carried
             _, plan, bias = assign(mixture, bias)
-            members = jnp.concatenate([shots * jnp.eye(ways), plan.T], 1)
+            members = jnp.concatenate([shots * jnp.eye(ways), plan], 1)
             estimate = members / members.sum(1, keepdims=True)
             return mixture + self.step_size * (estimate - mixture), bias
 
