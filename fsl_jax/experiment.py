@@ -25,7 +25,7 @@ from fsl_jax.model import Model, shapes
 from fsl_jax.objectives import Episodic, WholeClass
 from fsl_jax.train import Stage, train
 from fsl_jax.types import Weights
-from fsl_jax.workdir import STAGES, Workdir, describe, stages
+from fsl_jax.workdir import STAGES, Workdir, check_processes_agree, describe, stages
 
 MOST_VALIDATION_WAYS = 100
 
@@ -94,6 +94,7 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     tested = dataset.splits[config.eval.split]
     _warn_of_seen_classes(tested, about, "the run")
     testing.check(dataset, tested.name, testing.protocol(config))
+    check_processes_agree(describe(config, dataset))
     with workdir.lock():
         return testing.run_test(config, model, weights, dataset, workdir, caveat)
 

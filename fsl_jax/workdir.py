@@ -82,7 +82,7 @@ class Workdir:
     def claim(self, description: dict[str, Any]) -> Iterator[None]:
         """Take a new directory, or the same run's, and keep other runs out of it."""
         config = loading.from_stored(description["config"])
-        _check_processes_agree(description)
+        check_processes_agree(description)
         self.check(config, description["fingerprint"])  # before even a lock is written
         with self.lock():
             self.check(config, description["fingerprint"])
@@ -190,7 +190,7 @@ def _changes(there: ConfigDict, here: ConfigDict, free: tuple[str, ...]) -> list
     ]
 
 
-def _check_processes_agree(description: dict[str, Any]) -> None:
+def check_processes_agree(description: dict[str, Any]) -> None:
     """Processes with other options or images would train on without a sign, or hang."""
     leaders = parallel.on_leader(lambda: description)
     there, here = (loading.from_stored(one["config"]) for one in (leaders, description))

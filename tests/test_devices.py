@@ -70,7 +70,8 @@ def check_step(processes, alone):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_step_lowers_for_a_tpu(case):
+def test_the_step_lowers_for_a_tpu(case, monkeypatch):
+    monkeypatch.setattr("fsl_jax.runtime.on_cpu", lambda: False)  # an accelerator's layers
     objective, state = on_devices.set_up(case, {"precision": "bfloat16", "backbone.remat": True})
     batch = next(step.batches(objective, Feed(SPLIT.images, np.inf), state.key, 0))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, batch))

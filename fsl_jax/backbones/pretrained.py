@@ -14,6 +14,7 @@ from fsl_jax.backbones.base import Backbone
 from fsl_jax.backbones.dinov2 import DINOv2
 from fsl_jax.backbones.resnet import ResNet
 from fsl_jax.errors import UserError
+from fsl_jax.features import PIXEL_MEAN, PIXEL_STD
 from fsl_jax.types import Variables
 
 DEFAULT = "facebook/dinov2-small"
@@ -56,6 +57,10 @@ def architecture(source: str) -> str:
         options["grid"] = published.get("image_size", SIZE) // published.get("patch_size", 14)
         return json.dumps({"name": name} | options)
     if name in RESNETS:
+        pixels = published.get("pretrained_cfg", {})
+        expected = {"mean": PIXEL_MEAN, "std": PIXEL_STD}
+        if not all(np.allclose(pixels.get(key, own), own) for key, own in expected.items()):
+            raise UserError(f"{source} was not trained with ImageNet's pixel mean and deviation.")
         return json.dumps({"name": name})
     raise UserError(
         f"{source} holds a model of the kind {name!r}. These can be read: DINOv2 without "
