@@ -47,7 +47,7 @@ def of_runs(paths: Sequence[str]) -> list[Entry]:
 def variant(row: results.Row, rows: Sequence[results.Row]) -> str:
     """The method, and the options that set this row apart from its others in `rows`."""
     own, *others = (
-        flatten({name: other[name] for name in ("head", "features")})
+        flatten({name: other[name] for name in ("head", "features", "precision")})
         for other in (row, *rows)
         if other["method"] == row["method"]
     )

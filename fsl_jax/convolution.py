@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from fsl_jax import runtime
 
+MOST_VALUES = 2**26  # in a larger layer the shifted copies below would take gigabytes
+
 
 def conv(width: int, size: int, stride: int, dtype: jnp.dtype, name: str) -> nn.Conv:
     """A convolution for BatchNorm to follow. At stride 2 its padding is not JAX's `SAME`."""
@@ -42,6 +44,8 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     """All nine taps' gradients from one matrix product. XLA's own is up to five times slower."""
     x, kernel = inputs
+    if gradient.size > MOST_VALUES:
+        return jax.vjp(_convolve, x, kernel)[1](gradient)
     across = _shifts(x, 2)
     if x.shape[-1] < 8:  # an image: nine copies of it are smaller than three of the gradient
         taps = jnp.einsum("bhwi,bhwo->io", _shifts(across, 1), gradient).reshape(kernel.shape)

@@ -21,6 +21,7 @@ ROW = {
     "labeled_fraction": 1.0,
     "dirichlet": 0.0,
     "corruption": "",
+    "precision": "float32",
     "transductive": None,
     "head": {"name": "protonet", "scale": 1.0},
     "features": {"kind": "vector"},
