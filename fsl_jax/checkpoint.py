@@ -100,6 +100,8 @@ class Checkpoints:
             with _quiet_orbax():
                 self._manager.save(step, args=arguments, force=True)
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
+            # Orbax's other writing threads outlive this call, and would each log the same failure.
+            logging.getLogger("absl").setLevel(logging.CRITICAL)
             raise unwritable(self._directory / str(step), error) from error
 
     def restore(self, like: Any = None) -> Checkpoint | None:
