@@ -100,8 +100,6 @@ class Checkpoints:
             with _quiet_orbax():
                 self._manager.save(step, args=arguments, force=True)
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
-            # Orbax's other writing threads outlive this call, and would each log the same failure.
-            logging.getLogger("absl").setLevel(logging.CRITICAL)
             raise unwritable(self._directory / str(step), error) from error
 
     def restore(self, like: Any = None) -> Checkpoint | None:
@@ -197,7 +195,5 @@ def _quiet_orbax() -> Iterator[None]:
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    yield
+    logger.setLevel(level)  # not after a failure, which its other threads are still logging
