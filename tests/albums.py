@@ -77,11 +77,11 @@ def photos(counts, first=0, noise=20):
     return [photo(*pair, noise) for pair in pairs], np.array([kind for kind, _ in pairs])
 
 
-def write_classes(folder, names, count, first=0):
+def write_classes(folder, names, count, first=0, noise=20):
     for kind, name in enumerate(names):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for variant in range(first, first + count):
-            Image.fromarray(photo(kind, variant)).save(folder / name / f"{variant}.png")
+            Image.fromarray(photo(kind, variant, noise)).save(folder / name / f"{variant}.png")
     return folder
 
 
