@@ -30,13 +30,18 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from fsl_jax import evaluate, experiment, model, parallel, runtime, step
-from fsl_jax.config import loading
+from fsl_jax import experiment, runtime
+from fsl_jax.config import checks, loading
 from fsl_jax.data import datasets
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
-from fsl_jax.inference import Bound
+from fsl_jax.evaluation import episodes
+from fsl_jax.experiment.stages import initial_weights, make_stage
+from fsl_jax.model import building
+from fsl_jax.runtime import caches, parallel
+from fsl_jax.training import step
+from fsl_jax.types import Bound
 
 TIERED = {"train": (351, 448_695), "val": (97, 124_261), "test": (160, 206_209)}
 SIDE = 84
@@ -96,7 +101,7 @@ def generate(scratch: Path) -> None:
 
 
 def load(scratch: Path) -> None:
-    shutil.rmtree(runtime.cache_dir() / "data", ignore_errors=True)
+    shutil.rmtree(caches.cache_dir() / "data", ignore_errors=True)
     for divisor in DIVISORS:
         images = sum(count // divisor for _, count in TIERED.values())
         for work in ("first load", "load from the cache"):
@@ -105,9 +110,9 @@ def load(scratch: Path) -> None:
 
 
 def training(config: ConfigDict, name: str, dataset: Dataset, limit: float) -> Callable[[], Any]:
-    network = model.build(config, len(dataset.splits["train"].classes))
-    stage = experiment.make_stage(name, config, network, dataset)
-    weights = experiment.initial_weights(config, network)
+    model = building.build(checks.settings(config), len(dataset.splits["train"].classes))
+    stage = make_stage(name, checks.settings(config), model, dataset)
+    weights = initial_weights(checks.settings(config), model)
     state = parallel.replicate(step.initial_state(stage.objective, weights, stage.key))
     take_step = step.make_step(stage.objective)
     feed = Feed(dataset.splits["train"].images, limit)
@@ -124,22 +129,26 @@ def training(config: ConfigDict, name: str, dataset: Dataset, limit: float) -> C
 
 def testing(config: ConfigDict, dataset: Dataset, scratch: Path) -> list[Callable[[], Any]]:
     """Episodes on generated features of all test images: resident, then streamed."""
-    network, split = model.build(config, 1), dataset.splits["test"]
-    head = Bound(network.head, experiment.initial_weights(config, network)["head"])
+    model, split = building.build(checks.settings(config), 1), dataset.splits["test"]
+    head = Bound(model.head, initial_weights(checks.settings(config), model)["head"])
     shape = len(split.images), sum(grid * grid for grid in config.features.grids), 64
     like = jax.ShapeDtypeStruct((1, *shape[1:]), np.float32)
     prepared = jax.eval_shape(
         lambda x: head.module.apply(head.variables, x, method="prepare"), like
     )
-    features = np.memmap(
-        scratch / "features", np.float32, "w+", shape=shape[:1] + prepared.shape[1:]
-    )
-    np.random.default_rng(0).random(dtype=np.float32, out=features)
-    features.flush()
+    files = (scratch / f"features-{number}" for number in itertools.count())
+
+    def generated(leaf: Any) -> np.ndarray:
+        table = np.memmap(next(files), np.float32, "w+", shape=shape[:1] + leaf.shape[1:])
+        np.random.default_rng(0).random(dtype=np.float32, out=table)
+        table.flush()
+        return table
+
+    features = jax.tree.map(generated, prepared)
 
     def work(feed: Feed) -> Callable[[], Any]:
         seeds, task = itertools.count(), Task(5, 5, 15)
-        return lambda: list(evaluate.predictions(head, feed, split.index(), task, 500, next(seeds)))
+        return lambda: list(episodes.predictions(head, feed, split.index(), task, 500, next(seeds)))
 
     return [work(Feed(features, np.inf)), work(Feed(features, 0))]
 
@@ -152,7 +161,7 @@ def speed(scratch: Path) -> None:
         f"{name} steps": [training(config, name, small, np.inf), training(config, name, large, 0)]
         for name in ("pretrain", "train")
     } | {"test episodes": testing(config, large, scratch)}
-    for path in runtime.cache_dir().glob("data/*/images"):
+    for path in caches.cache_dir().glob("data/*/images"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     for name, pair in pairs.items():
@@ -189,7 +198,7 @@ PARTS = {part.__name__: part for part in (generate, load, speed, run)}
 
 def do(part: str, scratch: Path) -> None:
     runtime.reuse_freed_memory()  # as the command line does
-    runtime.use_compilation_cache()
+    caches.use_compilation_cache()
     PARTS[part](scratch)
 
 

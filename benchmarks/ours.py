@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,18 @@ import numpy as np
 from measure import Timing, repeat, seconds
 from workloads import CLASSES, EPISODES, PER_CLASS, Expected, Workload
 
-from fsl_jax import evaluate, heads, parallel, runtime, step, testing
-from fsl_jax import model as models
+from fsl_jax import heads, runtime
+from fsl_jax.config import checks
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.table import class_index
-from fsl_jax.inference import Bound
-from fsl_jax.objectives import Episodic
-from fsl_jax.types import Support
+from fsl_jax.evaluation import assessment
+from fsl_jax.evaluation.episodes import Protocol, episodes_per_call, evaluate, predictions
+from fsl_jax.heads.base import init_variables
+from fsl_jax.model import building
+from fsl_jax.runtime import devices, parallel, precision
+from fsl_jax.training import step
+from fsl_jax.training.objectives import Episodic
+from fsl_jax.types import Bound, Support
 
 COMPILE_EVENTS = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
@@ -41,12 +47,13 @@ def _as_the_command_line(measure: Callable[..., Timing]) -> Callable[..., Timing
 
 def device() -> dict[str, Any]:
     runtime.reuse_freed_memory()
-    size, dtype = 2048 if runtime.on_cpu() else 8192, runtime.compute_dtype("auto")
+    size, dtype = 2048 if devices.on_cpu() else 8192, precision.compute_dtype("auto")
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-    fastest = min(repeat(lambda: (matrix @ matrix).block_until_ready(), 1.0).seconds)
+    square = jax.jit(lambda x: precision.einsum("ij,jk->ik", x, x, dtype))
+    fastest = min(repeat(lambda: square(matrix).block_until_ready(), 1.0).seconds)
     return {
-        "devices": runtime.describe_devices(),
-        "accelerator": not runtime.on_cpu(),
+        "devices": devices.describe(),
+        "accelerator": not devices.on_cpu(),
         "cores": os.cpu_count(),
         "jax": jax.__version__,
         "matmul_dtype": jnp.dtype(dtype).name,
@@ -54,23 +61,22 @@ def device() -> dict[str, Any]:
     }
 
 
-def _model(work: Workload, **changes: Any) -> tuple[models.Model, Any]:
+def _model(work: Workload, **changes: Any) -> tuple[building.Model, Any]:
     config = work.config()
     config.update_from_flattened_dict(changes)
-    model = models.build(config, CLASSES)
+    model = building.build(checks.settings(config), CLASSES)
     return model, jax.device_get(model.init(jax.random.PRNGKey(0)))
 
 
 def _head(work: Workload, token_shape: tuple[int, ...]) -> Bound:
     head = heads.build(**work.config(full_size=True).head.to_dict())
-    init = jax.jit(lambda key: models.init_head(head, key, token_shape))
+    init = jax.jit(lambda key: init_variables(head, key, token_shape))
     return Bound(head, jax.device_get(init(jax.random.PRNGKey(0))))
 
 
 def _logits(work: Workload, head: Bound, tokens: Any) -> jax.Array:
     support, query, _ = work.task.unpack(tokens)
-    bound = head.module.bind(head.variables)
-    return bound(*bound.prepare_episode(Support.full(support), query)).logits
+    return heads.score(head.module.bind(head.variables), Support.full(support), query).logits
 
 
 def expected(work: Workload, from_pixels: bool) -> Expected:
@@ -93,7 +99,7 @@ def test_episodes(work: Workload, repeats: int, episodes: int = EPISODES) -> Tim
     """From the test split's pixels to the accuracy of every episode."""
     model, weights = _model(work)
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    split, protocol = work.split(), evaluate.Protocol((work.task,), episodes)
+    split, protocol = work.split(), Protocol((work.task,), episodes)
     compiling: list[float] = []
 
     def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
@@ -101,12 +107,12 @@ def test_episodes(work: Workload, repeats: int, episodes: int = EPISODES) -> Tim
             compiling.append(duration_secs)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    test = functools.partial(evaluate.evaluate, encoder, [head], split, protocol)
+    test = functools.partial(evaluate, encoder, [head], split, protocol)
     times = [seconds(test) for _ in range(repeats)]
     times[0] -= sum(compiling)
     timing = Timing(times, sum(compiling))
     # Nearly all of an uncached episode's operations are the encoder's.
-    if flops := testing.episode_flops(encoder, head, work.task, split.images.shape[1]):
+    if flops := assessment.episode_flops(encoder, head, work.task, split.images.shape[1]):
         timing.flops = flops / work.task.images * len(split.images)
     return timing
 
@@ -116,28 +122,32 @@ def head_on_cached_features(work: Workload) -> Timing:
     """Sampling, gathering, scoring and counting, and the head's work on each image, done once."""
     tokens = work.features()
     head = _head(work, tokens.shape[1:])
-    prepare = jax.jit(functools.partial(head.module.apply, method="prepare"))
+    prepare = jax.jit(precision.exact(functools.partial(head.module.apply, method="prepare")))
     chunks = tokens.reshape(100, -1, *tokens.shape[1:])
-    table = np.empty((100, *prepare(head.variables, chunks[0]).shape), np.float32)
-    once = 0.0
-    for i, chunk in enumerate(chunks):
-        chunk = jax.block_until_ready(jax.device_put(chunk))
-        once += seconds(lambda chunk=chunk: prepare(head.variables, chunk).block_until_ready())  # type: ignore[misc]
-        table[i] = prepare(head.variables, chunk)
-    features = Feed(table.reshape(len(tokens), *table.shape[2:]), math.inf)
-    del tokens, chunks, table
+    jax.block_until_ready(prepare(head.variables, chunks[0]))
+    once, parts = 0.0, []
+    for chunk in chunks:
+        chunk, started = jax.block_until_ready(jax.device_put(chunk)), time.perf_counter()
+        part = jax.block_until_ready(prepare(head.variables, chunk))
+        once += time.perf_counter() - started
+        parts.append(jax.device_get(part))
+    del tokens, chunks
+    table = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    del parts
+    features = Feed(table, math.inf)
+    del table
     index = class_index(np.full(CLASSES, PER_CLASS))
 
     def run(episodes: int) -> None:
-        for episode, guess in evaluate.predictions(head, features, index, work.task, episodes):
+        for episode, guess in predictions(head, features, index, work.task, episodes):
             (guess == episode.labels).mean(1)
 
-    batch = evaluate.episodes_per_call(features, work.task, EPISODES)
+    batch = episodes_per_call(features, work.task, EPISODES)
     compiling = seconds(lambda: run(batch))
     episodes = int(np.clip(work.budget / 3 / seconds(lambda: run(batch)), 1, EPISODES // batch))
     episodes *= batch
     timing = repeat(lambda: run(episodes), work.budget, EPISODES / episodes)
-    timing.seconds = [time + once for time in timing.seconds]
+    timing.seconds = [each + once for each in timing.seconds]
     timing.compile_seconds, timing.extrapolated = compiling, episodes + batch <= EPISODES
     return timing
 
@@ -147,7 +157,7 @@ def training_step(work: Workload) -> Timing:
     """Sampling, augmentation, patches, forward, backward and update."""
     model, weights = _model(work)
     split, key = work.split(), jax.random.PRNGKey(0)
-    objective = Episodic(model, work.config().train, split)
+    objective = Episodic(model, checks.settings(work.config()).train, split)
     state = parallel.replicate(step.initial_state(objective, weights, key))
     take_step = step.make_step(objective)
     batches = step.batches(objective, Feed(split.images, math.inf), key, 0)
@@ -162,7 +172,9 @@ def training_step(work: Workload) -> Timing:
     timing = repeat(run, work.budget, 1 / count)
     # The backward pass costs two forward passes. What rematerialisation repeats is not counted.
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    if flops := testing.episode_flops(encoder, head, objective.task, split.images.shape[1]):
+    if flops := assessment.episode_flops(
+        encoder, head, objective.options.task, split.images.shape[1]
+    ):
         timing.flops = 3 * flops * objective.options.episodes_per_step
     return timing
 
@@ -172,8 +184,8 @@ def validation(work: Workload) -> Timing:
     """One validation of the `small` recipe's size, as training repeats it."""
     model, weights = _model(work)
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    split, protocol = work.split(), evaluate.Protocol((work.task,), 1000, images_per_class=120)
-    return repeat(lambda: evaluate.evaluate(encoder, [head], split, protocol), 0)
+    split, protocol = work.split(), Protocol((work.task,), 1000, images_per_class=120)
+    return repeat(lambda: evaluate(encoder, [head], split, protocol), 0)
 
 
 def commands() -> dict[str, Timing]:

@@ -23,6 +23,7 @@ from PIL import Image
 
 from fsl_jax import FewShotClassifier, runtime
 from fsl_jax.backbones import pretrained
+from fsl_jax.runtime import devices
 
 SIZES = {"640 x 480 JPEGs": (640, 480), "12-megapixel JPEGs": (4000, 3000)}
 PARTS = ("throughput", "start", "memory")
@@ -64,7 +65,7 @@ def _write_photo(path: Path, size: tuple[int, int], seed: int) -> Path:
 
 
 def _throughput(classifier: FewShotClassifier, folder: Path, quick: bool) -> Iterator[Row]:
-    count = 512 if not runtime.on_cpu() else 8 if quick else 32
+    count = 512 if not devices.on_cpu() else 8 if quick else 32
     peer = _transformers()
     for name, size in SIZES.items():
         paths = [_write_photo(folder / "query.jpg", size, 9)] * count

@@ -17,10 +17,11 @@ from fsl_jax import runtime
 from fsl_jax.backbones import pretrained
 from fsl_jax.classifier import examples
 from fsl_jax.classifier.core import Classifier
-from fsl_jax.classifier.network import DEFAULT_HEAD, Network, open_network
+from fsl_jax.classifier.sources import DEFAULT_HEAD, open_network
 from fsl_jax.config.recipes import recipe
 from fsl_jax.data import datasets
-from fsl_jax.evaluate import mean_and_interval
+from fsl_jax.evaluation.intervals import mean_and_interval
+from fsl_jax.model.network import Network
 
 PER_CLASS = 100
 BINS = 15
@@ -38,7 +39,7 @@ def embedded(network: Network, data: str, split_name: str) -> np.ndarray:
     config = recipe(DEFAULT_HEAD, "cifar_fs,small").data
     config.path = data
     split = datasets.load(config).splits[split_name]
-    images = examples.read(network, split.images[split.head(PER_CLASS)])
+    images = examples.read(network, split.images[split.first_rows(PER_CLASS)])
     tokens = np.array(list(examples.embed(network, images)))
     return tokens.reshape(len(split.classes), PER_CLASS, *tokens.shape[1:])
 

@@ -19,8 +19,8 @@ from torchvision import transforms
 from workloads import CLASSES, EPISODES, PER_CLASS, Expected, Workload, episode_rows
 
 from fsl_jax import runtime
+from fsl_jax.backbones import Preprocessing
 from fsl_jax.data.sampling import Task
-from fsl_jax.features import PIXEL_MEAN, PIXEL_STD
 
 
 def _device(work: Workload) -> torch.device:
@@ -63,7 +63,10 @@ class PillowViews(torch.utils.data.Dataset):
         self.images, self.training, size = images, training, config.features.size
         self.grids = config.features.grids if config.features.kind == "pyramid" else ()
         before: list[Any] = [transforms.Resize((size, size))]
-        after: list[Any] = [transforms.ToTensor(), transforms.Normalize(PIXEL_MEAN, PIXEL_STD)]
+        after: list[Any] = [
+            transforms.ToTensor(),
+            transforms.Normalize(Preprocessing.mean, Preprocessing.std),
+        ]
         if training:
             before.append(transforms.RandomHorizontalFlip())
         if training and not self.grids:
@@ -174,7 +177,9 @@ def _device_views(work: Workload, task: Task, episodes: int) -> Iterator[tuple[T
     """Training views cut on the device, each by an affine sampling grid."""
     config, device = work.config(), _device(work)
     table = torch.tensor(work.split().images, device=device)
-    mean, std = (255 * torch.tensor(x, device=device) for x in (PIXEL_MEAN, PIXEL_STD))
+    mean, std = (
+        255 * torch.tensor(x, device=device) for x in (Preprocessing.mean, Preprocessing.std)
+    )
     size, patches = config.features.size, config.features.kind == "pyramid"
     grids = config.features.grids if patches else (1,)
     cells = [((x + 0.5) / g, (y + 0.5) / g, 0.5 / g) for g in grids for y, x in np.ndindex(g, g)]

@@ -10,9 +10,8 @@ class UserError(ValueError):
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
-        raise UserError(
-            f"Unknown {what} {value!r}.{suggest(value, choices)} Choose from: {', '.join(choices)}."
-        )
+        hint, listed = suggest(value, choices), ", ".join(filter(None, choices))
+        raise UserError(f"Unknown {what} {value!r}.{hint} Choose from: {listed}.")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fsl_jax import signals
 from fsl_jax.errors import UserError, check_choice, suggest
-from fsl_jax.memory import memory_advice
+from fsl_jax.runtime import signals
+from fsl_jax.runtime.memory import memory_advice
 
 VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
@@ -71,9 +71,10 @@ def _run(words: list[str]) -> None:
     arguments = parser.parse_args(words, argparse.Namespace(overrides=overrides))
 
     from fsl_jax import runtime  # only now, so that --help need not wait for JAX
+    from fsl_jax.runtime import caches
 
     runtime.reuse_freed_memory()
-    runtime.use_compilation_cache()
+    caches.use_compilation_cache()
     command.run(arguments)
 
 

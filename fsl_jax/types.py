@@ -6,29 +6,56 @@ cells), C channels, B images, E episodes.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+FEATURE_KINDS = ("vector", "map", "pyramid")
+
 Variables = dict[str, Any]
-"""One module's Flax collections."""
+"""One module's Flax collections, such as `params` and `batch_stats`."""
 
 Weights = dict[str, Variables]
-"""The variables of each part of a model: `encoder`, `head` and `classifier`."""
+"""The variables of each part: `encoder`, `head`, `classifier`, and each loss term that has any."""
+
+Prepared = Any
+"""What a head's `prepare` returns: an array, or a pytree of arrays, with the images' axes first."""
+
+
+class Bound(NamedTuple):
+    """A module and its variables."""
+
+    module: Any
+    variables: Variables
 
 
 class Support(NamedTuple):
     """The labelled side of an episode.
 
-    The one mask covers unequal shots, pseudo-labelled queries and recruited patches.
+    The one mask covers unequal shots, absent classes, pseudo-labelled queries and recruited
+    patches.
     """
 
-    tokens: Array  # [N, S, P, C]
+    tokens: Prepared  # [N, S, P, C]
     mask: Array  # [N, S, P], False on padding
 
     @classmethod
-    def full(cls, tokens: Array) -> "Support":
-        return cls(tokens, jnp.ones(tokens.shape[:-1], bool))
+    def full(cls, tokens: Prepared) -> "Support":
+        """A support without padding."""
+        leaves = jax.tree.leaves(tokens)
+        return cls(tokens, jnp.ones((*leaves[0].shape[:2], positions(tokens, 2)), bool))
+
+    @property
+    def present(self) -> Array:
+        """[N], False for a class that is all padding."""
+        return self.mask.any((1, 2))
+
+
+def positions(tokens: Prepared, image_axes: int) -> int:
+    """P of the first leaf that is [..., P, C] after its `image_axes`. Without one it is 1."""
+    leaves = jax.tree.leaves(tokens)
+    return next((leaf.shape[image_axes] for leaf in leaves if leaf.ndim > image_axes + 1), 1)
 
 
 class Scores(NamedTuple):
@@ -37,7 +64,7 @@ class Scores(NamedTuple):
 
 
 class Features(NamedTuple):
-    """What a backbone returns."""
+    """What a backbone returns if its vector is not just the mean of its map."""
 
     map: Array  # [B, H, W, C]
     vector: Array  # [B, C]

@@ -13,9 +13,10 @@ from helpers import train_args
 
 from fsl_jax import runtime
 from fsl_jax.main import main
+from fsl_jax.runtime import caches
 
 runtime.reuse_freed_memory()
-runtime.use_compilation_cache()
+caches.use_compilation_cache()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from fsl_jax import heads
-from fsl_jax.model import init_head
+from fsl_jax.heads.base import variable_shapes
 
 PARAMETER_FREE = ("ridge", "logistic", "simpleshot", "matching", "dn4", "deepemd", "tim", "pt_map")
 
@@ -24,7 +24,7 @@ def clustered(seed, ways, shots, queries, positions, channels, noise=1.0):
 def random_variables(head, token_shape):
     """Unlike fresh ones, these hold no zeros or ones behind which a mistake could hide."""
     rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(lambda: init_head(head, jax.random.key(0), token_shape))
+    shapes = variable_shapes(head, token_shape)
     if isinstance(head, heads.CentredHead):
         shapes["training"] = {"mean": np.empty(token_shape[-1])}
 

@@ -24,6 +24,7 @@ TINY = {
     "eval.shots": "1",
     "eval.images_per_class": "8",
 }
+FLOAT32 = {"precision": "float32"}  # for comparisons that are closer than bfloat16's rounding
 
 
 def flags(overrides):

@@ -12,19 +12,21 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from fsl_jax import model as models
-from fsl_jax import parallel, runtime, step
 from fsl_jax.backbones import Backbone
 from fsl_jax.cli import cluster
-from fsl_jax.config import loading
+from fsl_jax.config import checks, loading
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Split
-from fsl_jax.evaluate import Protocol, evaluate
-from fsl_jax.inference import Bound
-from fsl_jax.objectives import Episodic, WholeClass
+from fsl_jax.evaluation.episodes import Protocol, evaluate
+from fsl_jax.model import building
+from fsl_jax.runtime import caches, parallel
+from fsl_jax.training import step
+from fsl_jax.training.objectives import Episodic, WholeClass
+from fsl_jax.types import Bound
 
 SMALL = {
+    "precision": "float32",
     "backbone.widths": (4, 4, 4, 8),
     "backbone.pools": 1,
     "features.size": 8,
@@ -47,6 +49,10 @@ CASES = {
         "pretrain.warmup": 0.0,
         "pretrain.drop_rate": 0.3,
         "pretrain.rotation_weight": 1.0,
+        "pretrain.average": 0.9,
+        "pretrain.terms.mixed.name": "own_parts:Mixed",
+        "pretrain.terms.contrast.name": "own_parts:Contrast",
+        "pretrain.augmentations.noise.name": "own_parts:Noise",
     },
     "can": {"train.episodes_per_step": 5},
     "ssformers": {"train.episodes_per_step": 1, "head.attention_dropout": 0.1},
@@ -64,9 +70,10 @@ def set_up(case, overrides=None):
     """The objective, and a state whose weights are the same wherever it runs."""
     method = "protonet" if case == "pretrain" else case
     config = loading.load(f"configs/{method}.py", SMALL | CASES[case] | (overrides or {}))
-    model = models.build(config, len(SPLIT.classes))
+    settings = checks.settings(config)
+    model = building.build(settings, len(SPLIT.classes))
     kind, options = (
-        (WholeClass, config.pretrain) if case == "pretrain" else (Episodic, config.train)
+        (WholeClass, settings.pretrain) if case == "pretrain" else (Episodic, settings.train)
     )
     objective, key, rng = kind(model, options, SPLIT), np.uint32([0, 1]), np.random.default_rng(0)
 
@@ -130,7 +137,7 @@ def take_steps(case):
 
 def evaluation():
     objective, state = set_up("ssformers")
-    encoder = Bound(objective.encoder, state.weights["encoder"])
+    encoder = Bound(objective.model.encoder, state.weights["encoder"])
     head = Bound(objective.model.head, state.weights["head"])
     with backbone_batches() as sizes:
         accuracies = evaluate(encoder, [head], SPLIT, Protocol((Task(3, 2, 4),), episodes=29))
@@ -142,7 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     cluster.add_arguments(parser)
     arguments = parser.parse_args()
-    runtime.use_compilation_cache()
+    caches.use_compilation_cache()
     with cluster.joined(arguments):
         outcome = {case: take_steps(case) for case in CASES} | {"evaluation": evaluation()}
         arguments.out.write_bytes(pickle.dumps(outcome | {"devices": jax.device_count()}))

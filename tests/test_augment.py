@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fsl_jax.data.augment import CORRUPTIONS, ERASED_COLOUR, Augment, quarter_turns
-from fsl_jax.resample import resample, resize_matrix
+from fsl_jax.ops.resample import resample, resize_matrix
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (20, 20, 3), np.uint8)
 KEYS = jax.random.split(jax.random.key(0), 200)

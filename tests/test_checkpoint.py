@@ -2,6 +2,8 @@ import contextlib
 import random
 import resource
 import shutil
+import threading
+import time
 
 import chex
 import numpy as np
@@ -9,8 +11,8 @@ import pytest
 from etils import epath
 from helpers import contents
 
-from fsl_jax.checkpoint import Checkpoint, Checkpoints
 from fsl_jax.errors import UserError
+from fsl_jax.workdir.checkpoint import Checkpoint, Checkpoints
 
 # After a failed read or write, Orbax's other ones report to an event loop that it has closed.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -116,6 +118,39 @@ def no_room_past(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_failed_saves_late_writers_do_not_reach_the_next_save(folder):
+    """Orbax leaves them running. This one goes on for as long as the next save takes."""
+    with (
+        pytest.raises(UserError),
+        no_room_past(20_000),
+        Checkpoints(epath.Path(folder)) as checkpoints,
+    ):
+        checkpoints.save(11, checkpoint(11))
+    (unfinished,) = folder.glob("11*")
+    stop = threading.Event()
+
+    def write_late():
+        while not stop.wait(0.001):
+            with contextlib.suppress(OSError):
+                (late := unfinished / "latest.orbax-checkpoint-tmp").mkdir(
+                    parents=True, exist_ok=True
+                )
+                (late / f"late-{time.monotonic()}").touch()
+
+    (writer := threading.Thread(target=write_late)).start()
+    try:
+        with Checkpoints(epath.Path(folder)) as checkpoints:
+            checkpoints.save(11, checkpoint(11))
+    finally:
+        stop.set()
+        writer.join()
+    assert not list((folder / "11").rglob("late-*"))
+    assert_is(restore(folder), 11)
+    with Checkpoints(epath.Path(folder)) as checkpoints:
+        checkpoints.save(12, checkpoint(12))
+    assert {path.name for path in folder.iterdir()} == {"11", "12"}
 
 
 @pytest.mark.parametrize("room", [10, 20_000])  # not even for the metadata, or not for the arrays

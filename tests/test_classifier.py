@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,11 +11,12 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
-from fsl_jax import FewShotClassifier, heads, inference
+from fsl_jax import FewShotClassifier, heads
 from fsl_jax.classifier import examples, scoring, storage
 from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.examples import Examples
 from fsl_jax.errors import UserError
+from fsl_jax.evaluation import inference
 
 SUPPORT, QUERY = photos([3, 3, 3]), photos([4, 4, 4], first=100)
 NEED_TRAINING = ("feat", "relation")
@@ -259,12 +261,44 @@ def test_a_thousand_classes(network):
     assert classifier.leave_one_out_accuracy > 0.99
 
 
+def level_rounds(counts):
+    """Each class's examples, and the rows that the rounds use of it."""
+    members = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+    rows = scoring.rounds(members)
+    assert rows.shape[1:] == (len(counts), min(counts))
+    assert all(len(set(own)) == min(counts) for own in rows.reshape(-1, min(counts)))
+    pairs = zip(members, rows.swapaxes(0, 1), strict=True)
+    return [(set(own), set(used.ravel())) for own, used in pairs]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_rounds_are_level_and_use_every_example(seed):
-    counts = np.random.default_rng(seed).integers(1, 30, 6)
-    members = np.split(np.arange(counts.sum()), np.cumsum(counts)[:-1])
-    rows = scoring.rounds(members)
-    assert rows.shape[1:] == (6, counts.min())
-    for own, used in zip(members, rows.swapaxes(0, 1), strict=True):
-        assert set(used.ravel()) == set(own)
-        assert all(len(set(one_round)) == counts.min() for one_round in used)
+    rng = np.random.default_rng(seed)
+    counts = [1 + seed, *rng.integers(1 + seed, 2000, 20), 2000]
+    assert all(used == own for own, used in level_rounds(counts))
+
+
+def test_past_their_limit_rounds_stay_level_and_repeat_no_example_of_a_large_class():
+    *small, (own, used) = level_rounds([1] * 63 + [2000])
+    assert all(used == own for own, used in small)
+    assert used < own
+    assert len(used) == scoring.MOST_TOKENS // 64
+
+
+def test_the_last_example_of_a_large_class_counts(network):
+    classifier, query, _ = clusters(network, [1, 100], 0)
+    tokens = classifier.examples.tokens.copy()
+    tokens[-1] *= -1
+    other = Classifier(network, replace(classifier.examples, tokens=tokens), classifier.audit)
+    assert np.abs(probabilities(other, query) - probabilities(classifier, query)).max() > 1e-3
+
+
+@pytest.mark.parametrize(("room", "fits"), [(2**30, 3), (0, 3 * 8)])
+def test_a_support_is_fitted_once_if_there_is_room(network, monkeypatch, room, fits):
+    classifier, query, _ = clusters(network, [2, 6], 0)  # 3 rounds, and 4 calls for the queries
+    assert classifier.audit
+    calls, fit = [], scoring._fit
+    monkeypatch.setattr(scoring, "MOST_FITTED_BYTES", room)
+    monkeypatch.setattr(scoring, "_fit", lambda *a: calls.append(a) or fit(*a))
+    np.testing.assert_array_equal(*(probabilities(classifier, query) for _ in range(2)))
+    assert len(calls) == fits

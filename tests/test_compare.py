@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fsl_jax import compare, published, results
+from fsl_jax.evaluation import compare, published, results
 from fsl_jax.main import main
 from fsl_jax.workdir import Workdir
 

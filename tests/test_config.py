@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from fsl_jax import experiment, optimizers, parallel, step
-from fsl_jax import model as models
 from fsl_jax.config import checks, loading
 from fsl_jax.config.defaults import defaults
-from fsl_jax.config.recipes import DATASETS, RECIPES
+from fsl_jax.config.recipes import RECIPES
+from fsl_jax.config.settings import stages
 from fsl_jax.data.feed import Feed
+from fsl_jax.data.settings import DATASETS
 from fsl_jax.data.table import Dataset, Split
-from fsl_jax.workdir import stages
+from fsl_jax.experiment.stages import initial_weights, make_stage
+from fsl_jax.model import building
+from fsl_jax.runtime import parallel
+from fsl_jax.training import optimizers, step
 
 
 @pytest.mark.parametrize("file", loading.shipped())
@@ -23,12 +26,12 @@ def test_every_config_builds_and_survives_json(file):
             if recipe == "paper_semi" and not re.search("ssformers|protonet", file):
                 continue
             config = loading.load(f"{file}:{dataset},{recipe}")
-            checks.check_options(config)
             if recipe == "pretrained":  # as a stored run has it, so that the hub is not asked
                 config.backbone.architecture = '{"name": "dinov2"}'
-            models.build(config, 10)
-    stored = json.loads(json.dumps(config.to_dict()))
-    assert loading.from_stored(stored).to_dict() == config.to_dict()
+            model = building.build(checks.settings(config), 10)
+            stored = loading.from_stored(json.loads(json.dumps(config.to_dict())))
+            assert stored.to_dict() == config.to_dict(), (dataset, recipe)
+            assert building.build(checks.settings(stored), 10) == model, (dataset, recipe)
 
 
 @pytest.mark.parametrize(
@@ -97,19 +100,23 @@ def test_a_recipe_takes_a_step(spec):
     smaller |= {"train.queries": 1, "train.weight_decay": 0, "pretrain.weight_decay": 0}
     config = loading.load(f"configs/{spec}", smaller)
     dataset = noise(config.data.image_size)
-    model, images = models.build(config, 5), Feed(dataset.splits["train"].images, 1e9)
-    weights = experiment.initial_weights(config, model)
+    model, images = (
+        building.build(checks.settings(config), 5),
+        Feed(dataset.splits["train"].images, 1e9),
+    )
+    weights = initial_weights(checks.settings(config), model)
     for name in stages(config):
         if name == "pretrain" and spec.startswith("protonet"):
             continue  # it is SSFormers'
-        stage = experiment.make_stage(name, config, model, dataset)
-        state = parallel.replicate(step.initial_state(stage.objective, weights, stage.key))
+        stage = make_stage(name, checks.settings(config), model, dataset)
+        start = step.initial_state(stage.objective, weights, stage.key)
+        state = parallel.replicate(jax.tree.map(np.array, start))
         batch = next(step.batches(stage.objective, images, stage.key, 0))
         state, metrics = jax.device_get(step.make_step(stage.objective)(state, batch))
         assert np.isfinite(metrics["loss"])
-        for part in ("encoder", *stage.objective.parts):
+        for part in stage.objective.parts:
             before, after = (
-                jax.tree.leaves(w[part].get("params")) for w in (weights, state.weights)
+                jax.tree.leaves(own.weights.get(part, {}).get("params")) for own in (start, state)
             )
             assert all(np.isfinite(leaf).all() for leaf in after)
             assert not before or any((a != b).any() for a, b in zip(before, after, strict=True))

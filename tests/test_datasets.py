@@ -19,10 +19,10 @@ import stored
 from helpers import ROOT
 from stored import SAMPLE, contents, expected, load, png, write
 
-from fsl_jax import runtime
 from fsl_jax.data import cache
 from fsl_jax.data.splitting import standard_classes
 from fsl_jax.errors import UserError
+from fsl_jax.runtime import caches
 
 ALL_CLASSES = SAMPLE["train"] | SAMPLE["val"] | SAMPLE["test"]
 
@@ -275,7 +275,7 @@ def test_many_bad_images_are_listed_in_a_file(root):
         write(root / f"train/n00000001/bad{number}.jpg", "")
     with pytest.raises(UserError, match="All 60 are listed in"):
         load(root)
-    (listed,) = runtime.cache_dir().glob("data/*/unreadable.txt")
+    (listed,) = caches.cache_dir().glob("data/*/unreadable.txt")
     assert len(listed.read_text().splitlines()) == 60
 
 
@@ -446,7 +446,7 @@ def test_the_cache_is_reused_until_a_file_changes(root, decodings):
 @pytest.mark.parametrize("name", ["images", "index.json"])
 def test_a_damaged_cache_is_rebuilt(root, name):
     load(stored.split_folders(root))
-    (file,) = runtime.cache_dir().glob(f"data/*/{name}")
+    (file,) = caches.cache_dir().glob(f"data/*/{name}")
     os.truncate(file, 100)
     assert contents(load(root)) == expected()
 

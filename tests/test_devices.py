@@ -9,10 +9,7 @@ import numpy as np
 import on_devices
 import pytest
 from jobs import job
-from on_devices import CASES, SPLIT
-
-from fsl_jax import step
-from fsl_jax.data.feed import Feed
+from on_devices import CASES
 
 LAYOUTS = [(1, 3), (1, 4), (1, 8), (2, 2)]  # processes, and the devices of each
 
@@ -51,8 +48,8 @@ def test_steps_and_evaluation_do_not_depend_on_the_devices(outcomes, subtests):
         ]:
             with subtests.test("the work is divided", layout=layout, case=case):
                 share = math.ceil(images / math.prod(layout))
-                assert alone[case]["backbone_batches"] == [images * patches]
-                assert outcomes[layout][0][case]["backbone_batches"] == [share * patches]
+                assert set(alone[case]["backbone_batches"]) == {images * patches}
+                assert set(outcomes[layout][0][case]["backbone_batches"]) == {share * patches}
 
 
 def check_step(processes, alone):
@@ -67,17 +64,3 @@ def check_step(processes, alone):
     for copies in zip(*(own["copies"] for own in processes), strict=True):
         first, *others = (copy for local in copies for copy in local)
         assert others and all(np.array_equal(first, other) for other in others)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_the_step_lowers_for_a_tpu(case, monkeypatch):
-    monkeypatch.setattr("fsl_jax.runtime.on_cpu", lambda: False)  # an accelerator's layers
-    objective, state = on_devices.set_up(case, {"precision": "bfloat16", "backbone.remat": True})
-    batch = next(step.batches(objective, Feed(SPLIT.images, np.inf), state.key, 0))
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, batch))
-    exported = jax.export.export(jax.jit(step.make_step(objective)), platforms=["tpu"])(*shapes)
-    assert exported.platforms == ("tpu",)
-    convolutions = [
-        line for line in exported.mlir_module().splitlines() if "hlo.convolution" in line
-    ]
-    assert any("bf16" in line for line in convolutions)

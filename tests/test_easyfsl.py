@@ -20,7 +20,7 @@ with np.load(Path(__file__).parent / "reference" / "easyfsl.npz") as stored:
 def test_head_gives_easyfsls_probabilities(case):
     stored = CASES[case]
     head = heads.build(**json.loads(stored["head"].item())).bind(stored.get("variables", {}))
-    score = jax.jit(lambda *episode: head(*head.prepare_episode(*episode)).logits)
+    score = jax.jit(lambda *episode: heads.score(head, *episode).logits)
     ours = log_softmax(score(Support.full(stored["support"]), stored["query"]), -1)
     theirs = log_softmax(stored["logits"], -1)
     assert np.ptp(theirs, axis=0).min() > 0.02, "the reference must tell the queries apart"

@@ -1,16 +1,17 @@
 import jax
 import numpy as np
 import pytest
-from helpers import TINY
+from helpers import FLOAT32, TINY
 
-from fsl_jax import model as models
-from fsl_jax.config import loading
+from fsl_jax import heads
+from fsl_jax.config import checks, loading
 from fsl_jax.data import sampling
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Split
-from fsl_jax.evaluate import Protocol, evaluate, mean_and_interval
-from fsl_jax.inference import Bound
-from fsl_jax.types import Support
+from fsl_jax.evaluation.episodes import Protocol, evaluate
+from fsl_jax.evaluation.intervals import mean_and_interval
+from fsl_jax.model import building
+from fsl_jax.types import Bound, Support
 
 
 @pytest.mark.parametrize("method", ["ssformers", "can"])
@@ -20,7 +21,7 @@ def test_cached_features_give_what_embedding_each_episode_gives(method):
     images = np.repeat(rng.uniform(90, 110, (5, 1, 1, 3)), counts, 0)
     images = np.uint8(images + rng.uniform(-60, 60, (50, 8, 8, 3)))
     split = Split("test", images, tuple("abcde"), counts)
-    model = models.build(loading.load(f"configs/{method}.py", TINY), 3)
+    model = building.build(checks.settings(loading.load(f"configs/{method}.py", TINY | FLOAT32)), 3)
     weights = model.init(jax.random.PRNGKey(0))
     task = Task(4, 2, 3)
 
@@ -28,7 +29,7 @@ def test_cached_features_give_what_embedding_each_episode_gives(method):
     def afresh(images):
         support, query, _ = task.unpack(model.encoder.apply(weights["encoder"], images))
         head = model.head.bind(weights["head"])
-        return head(*head.prepare_episode(Support.full(support), query)).logits.argmax(-1)
+        return heads.score(head, Support.full(support), query).logits.argmax(-1)
 
     episodes = next(sampling.episodes(jax.random.PRNGKey(7), split.index(), task, 30))
     guesses = np.array([afresh(images[rows]) for rows in episodes.rows])

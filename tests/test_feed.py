@@ -4,9 +4,10 @@ import jax
 import numpy as np
 from helpers import train_args
 
-from fsl_jax import inference, parallel, results
 from fsl_jax.data.feed import Feed
+from fsl_jax.evaluation import inference, results
 from fsl_jax.main import main
+from fsl_jax.runtime import parallel
 from fsl_jax.workdir import Workdir
 
 

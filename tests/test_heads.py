@@ -1,7 +1,9 @@
 """The contract of every head. A new file in fsl_jax/heads/ comes under it by being there."""
 
+import contextlib
 import functools
 
+import accelerators
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,13 @@ import pytest
 from absl import flags
 from episodes import clustered, random_variables
 
-from fsl_jax import heads, inference
+from fsl_jax import heads
 from fsl_jax.backbones import Backbone
-from fsl_jax.features import Encoder
-from fsl_jax.inference import Bound
-from fsl_jax.types import Features, Support, Training
+from fsl_jax.errors import UserError
+from fsl_jax.evaluation import inference
+from fsl_jax.heads.base import prepared
+from fsl_jax.model.encoder import Encoder
+from fsl_jax.types import Bound, Support, Training, positions
 
 WAYS, SLOTS, QUERIES, POSITIONS, CHANNELS = 3, 3, 6, 4, 12
 SHOTS = np.array([1, 2, 2])  # the last slot of every class is padding
@@ -29,6 +33,7 @@ OPTIONS = {name: {"name": name} for name in heads.names()} | {
     "can-mean": {"name": "can", "fusion": "mean"},
     "can-learned": {"name": "can", "fusion": "learned"},
     "relation-cross_entropy": {"name": "relation", "squared_error": False},
+    "a_users": {"name": "own_parts:Spread"},
 }
 SELF_TRAINING = [f"{name}+T" for name in ("can", "ssformers", "matching")]
 CASES = [*OPTIONS, *SELF_TRAINING]
@@ -51,15 +56,16 @@ class Subject:
         return inference.score(Bound(self.head, self.variables), support, query, self.self_training)
 
     def prepare(self, support, query):
-        return self.head.apply(self.variables, support, query, method="prepare_episode")
+        head = self.head.bind(self.variables)
+        return prepared(head, support), head.prepare(query)
 
     def uncompiled_logits(self, support, query):
         return self.scores(*self.prepare(support, query)).logits
 
     def _loss(self, params, tokens, query, mask):
         head = self.head.bind(self.variables | {"params": params}, mutable="batch_stats")
-        prepared = head.prepare_episode(Support(tokens, mask), query)
-        return head.loss(*prepared, jnp.arange(QUERIES) % WAYS, Training(jax.random.key(0)))[0]
+        episode = head.prepare_episode(Support(tokens, mask), query)
+        return head.loss(*episode, jnp.arange(QUERIES) % WAYS, Training(jax.random.key(0)))[0]
 
     def loss_and_gradients(self, support, query):
         """In the parameters, the support's tokens and the query."""
@@ -103,6 +109,85 @@ def test_padding_changes_nothing(case):
     assert_close(logits(Support(support.tokens[:, :-1], support.mask[:, :-1]), query), expected)
 
 
+def with_absent_class(support, filling):
+    """Class 1 is all padding."""
+    tokens, mask = np.insert(support.tokens, 1, filling, 0), np.insert(support.mask, 1, False, 0)
+    return Support(tokens, mask)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_absent_class_never_wins_and_changes_nothing(case):
+    logits, (support, query) = subject(case).logits, episode()
+    # The negated queries are far from every class, so that a logit of 0 would win.
+    for queries, filling in ((query, query[0]), (-query, 0)):
+        found = np.asarray(logits(with_absent_class(support, filling), queries))
+        assert (jax.nn.softmax(found)[:, 1] == 0).all()
+        assert_close(np.delete(found, 1, 1), logits(support, queries))
+
+
+@pytest.mark.parametrize("case", [case for case in OPTIONS if case != "a_users"])
+def test_our_heads_mask_an_absent_class_themselves(case):
+    (support, query), head = episode(), subject(case).head.bind(subject(case).variables)
+    call = jax.jit(lambda *episode: head(*head.prepare_episode(*episode)).logits)
+    assert (call(with_absent_class(support, 0), -query)[:, 1] < -1e20).all()
+    chex.assert_tree_all_finite(
+        subject(case).loss_and_gradients(with_absent_class(support, 0), query)
+    )
+
+
+@pytest.mark.parametrize("name", [n for n in heads.names() if heads.find(n).semi_supervised()])
+def test_an_absent_class_recruits_nothing(name):
+    (support, query), head = episode(), subject(name).head.bind(subject(name).variables)
+    score = jax.jit(lambda support: heads.score(head, support, query, episode(1)[1]).logits)
+    found = np.asarray(score(with_absent_class(support, 0)))
+    assert (found[:, 1] < -1e20).all()
+    assert_close(np.delete(found, 1, 1), score(support))
+
+
+@pytest.mark.parametrize("cells", [1, POSITIONS])
+@pytest.mark.parametrize("case", OPTIONS)
+def test_unprepared_tokens_are_scored_rightly_or_refused(case, cells):
+    variables = random_variables(subject(case).head, (cells, CHANNELS))
+    head = subject(case).head.bind(variables)
+    support, query = jax.tree.map(jnp.array, episode())
+    support, query = Support(*(x[:, :, :cells] for x in support)), query[:, :cells]
+    with pytest.raises(UserError, match=r"heads\.score"):
+        head(support, query)
+
+    def half_prepared():
+        """The logits of each call that skips one `prepare`, and is not refused."""
+        skips = (
+            lambda: head(head.fit(support), head.prepare(query)),
+            lambda: head(head.prepare_episode(support, query)[0], query),
+        )
+        found = []
+        for skip in skips:
+            with contextlib.suppress(AssertionError, AttributeError, TypeError, ValueError):
+                found.append(skip().logits)
+        return found and [heads.score(head, support, query).logits, *found]
+
+    expected, *found = jax.jit(half_prepared)() or [None]
+    for logits in found:
+        assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("case", OPTIONS)
+def test_an_accelerators_rounding_does_not_reach_a_head(case):
+    support, query = episode()
+    head = subject(case).head.bind(subject(case).variables)
+    with accelerators.rounding():
+        found = jax.jit(lambda *episode: heads.score(head, *episode).logits)(support, query)
+    assert_close(found, subject(case).logits(support, query), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", INDUCTIVE)
+def test_tokens_from_bfloat16_give_nearly_the_same_probabilities(case):
+    support, query = episode()
+    tokens, rounded = (x.astype(jnp.bfloat16).astype(np.float32) for x in (support.tokens, query))
+    episodes = (support, query), (Support(tokens, support.mask), rounded)
+    assert_close(*(jax.nn.softmax(subject(case).logits(*one)) for one in episodes), atol=0.02)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_order_only_permutes_the_logits(case):
     logits, rng = subject(case).logits, np.random.default_rng(0)
@@ -129,11 +214,11 @@ def test_chunked_equals_whole(case, monkeypatch):
     support, query = episode()
 
     def chunked_and_whole(support, query):
-        prepared = subject(case).prepare(support, query)
-        whole = subject(case).scores(*prepared)
+        ready = subject(case).prepare(support, query)
+        whole = subject(case).scores(*ready)
         monkeypatch.setattr(inference, "pairwise_bytes", lambda _: 1)
         monkeypatch.setattr(inference, "LARGEST_CHUNK_BYTES", 2)
-        return subject(case).scores(*prepared), whole
+        return subject(case).scores(*ready), whole
 
     assert_close(*jax.jit(chunked_and_whole)(support, query[:5]))
 
@@ -142,8 +227,7 @@ class Pixels(Backbone):
     """An image of 4 x 4 pixels is its own map, of 2 x 2 positions."""
 
     def __call__(self, images, training):
-        cells = images.reshape(len(images), 2, 2, CHANNELS)
-        return Features(cells, cells.mean((1, 2)))
+        return images.reshape(len(images), 2, 2, CHANNELS)
 
 
 @pytest.mark.parametrize("case", OPTIONS)
@@ -155,10 +239,11 @@ def test_cached_equals_uncached(case):
     cached, plain = inference.embed(encoder, [Bound(head, variables), None], images)
 
     def drawn(table):
-        tokens = table[QUERIES:].reshape(WAYS, SLOTS, *table.shape[1:])
-        return Support(tokens, episode()[0].mask[:, :, : table.shape[1]]), table[:QUERIES]
+        tokens = jax.tree.map(lambda x: x[QUERIES:].reshape(WAYS, SLOTS, *x.shape[1:]), table)
+        mask = episode()[0].mask[:, :, : positions(table, 1)]
+        return Support(tokens, mask), jax.tree.map(lambda x: x[:QUERIES], table)
 
-    from_cache = jax.jit(head.apply)(variables, *drawn(cached)).logits
+    from_cache = jax.jit(subject(case).scores)(*drawn(cached)).logits
     assert_close(from_cache, subject(case).logits(*drawn(plain)))
 
 

@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from fsl_jax.data import images
-from fsl_jax.data.images import UnreadableImage, find_classes, find_images, read_image, read_images
+from fsl_jax.data.readers import images
+from fsl_jax.data.readers.images import (
+    UnreadableImage,
+    find_classes,
+    find_images,
+    read_image,
+    read_images,
+)
 
 RAMP = np.linspace(0, 255, 32).astype(np.uint8)
 PICTURE = np.stack(np.broadcast_arrays(RAMP[:, None], RAMP, np.uint8(60)), -1)

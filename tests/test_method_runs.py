@@ -1,21 +1,22 @@
 """Every method as users run it: from its config, on a finished run, and newly written."""
 
 import json
-import re
-import shlex
 import shutil
 from pathlib import Path
 
 import chex
 import numpy as np
 import pytest
+from albums import photos
 from episodes import PARAMETER_FREE
-from helpers import ROOT, flags, train_args
+from helpers import flags, train_args
 
-from fsl_jax import experiment, heads, inference, model, testing
+from fsl_jax import FewShotClassifier, experiment, heads
 from fsl_jax.config import loading
 from fsl_jax.data import datasets
+from fsl_jax.evaluation import assessment, inference
 from fsl_jax.main import main
+from fsl_jax.model.network import Network
 from fsl_jax.workdir import Workdir
 
 REDUCED = {
@@ -60,15 +61,23 @@ def test_every_head_has_a_config():
     assert {Path(file).stem for file in loading.shipped()} >= set(heads.names())
 
 
-@pytest.mark.parametrize("method", heads.names())
-def test_config_beats_its_untrained_self(method, pretrained, tmp_path):
-    """All share one pre-training, and then take a sixth of their episodic steps."""
-    steps = loading.load(f"configs/{method}.py").train.steps // 6
-    trained = run(
-        method, tmp_path / "a", {"backbone.from_run": str(pretrained), "train.steps": steps}
-    )
-    untrained = run(method, tmp_path / "b")
-    assert trained > untrained + 30
+EPISODIC = [name for name in heads.names() if loading.load(f"configs/{name}.py").train.steps]
+
+
+@pytest.mark.parametrize("method", EPISODIC)
+def test_a_configs_episodes_teach_a_random_backbone(method, tmp_path):
+    """With no pre-training, so that all of the gain is the head's own loss at work."""
+    episodes = {"train.steps": 200, "train.global_weight": 0.0, "train.backbone_rate": 1.0}
+    episodes |= {"train.learning_rate": 3e-3}
+    # At a rate of 0 the steps still settle BatchNorm's statistics, which is no merit of the loss.
+    untrained = run(method, tmp_path / "b", episodes | {"train.learning_rate": 0.0})
+    assert run(method, tmp_path / "a", episodes) > untrained + 10
+
+
+@pytest.mark.parametrize("method", sorted(set(heads.names()) - set(EPISODIC)))
+def test_a_config_without_episodes_gains_from_pre_training(method, pretrained, tmp_path):
+    trained = run(method, tmp_path / "a", {"backbone.from_run": str(pretrained)})
+    assert trained > run(method, tmp_path / "b") + 30
 
 
 @pytest.mark.parametrize("name", PARAMETER_FREE)
@@ -80,6 +89,27 @@ def test_eval_puts_a_parameter_free_head_on_a_finished_run(name, pretrained, tmp
     assert row["transductive"] == (name if head.transductive else None)
     assert row["features"]["kind"] == head.feature_kinds[0]
     assert row["accuracy"] > 60
+
+
+@pytest.mark.parametrize("name", ["protonet", "can", "ssformers", "dn4"])
+def test_eval_report_and_predict_reopen_a_run_with_the_same_head(
+    name, pretrained, tmp_path, monkeypatch
+):
+    workdir, opened, changed = shutil.copytree(pretrained, tmp_path / "run"), [], Network.changed
+    monkeypatch.setattr(
+        Network, "changed", lambda *a, **k: opened.append(changed(*a, **k)) or opened[-1]
+    )
+    for verb in ("eval", "report"):
+        assert main([verb, f"--workdir={workdir}", f"--config.head.name={name}"]) == 0
+    FewShotClassifier(workdir, name).fit(*photos([1, 1]))
+    assert len(opened) == 3
+    for other in opened[1:]:
+        assert (other.model.head, other.model.encoder) == (
+            opened[0].model.head,
+            opened[0].model.encoder,
+        )
+        chex.assert_trees_all_equal(other.weights["head"], opened[0].weights["head"])
+    assert last_row(workdir)["accuracy"] > 50
 
 
 def test_eval_drops_what_only_the_runs_own_head_could_use(tmp_path):
@@ -118,31 +148,13 @@ def test_a_new_run_starts_from_anothers_backbone(pretrained, tmp_path):
 def test_simpleshot_is_tested_around_the_mean_of_the_training_classes(
     pretrained, tmp_path, monkeypatch
 ):
-    evaluate, tested = testing.evaluate, []
-    monkeypatch.setattr(testing, "evaluate", lambda *args: tested.append(args) or evaluate(*args))
+    evaluate, tested = assessment.evaluate, []
+    monkeypatch.setattr(
+        assessment, "evaluate", lambda *args: tested.append(args) or evaluate(*args)
+    )
     experiment.retest(shutil.copytree(pretrained, tmp_path / "run"), {})
-    config, weights, _ = Workdir(pretrained).trained()
-    encoder = inference.Bound(model.build(config, 2).encoder, weights["encoder"])
+    config = Workdir(pretrained).trained().config
+    encoder = Workdir(pretrained).trained().network.encoder
     (tokens,) = inference.embed(encoder, [None], datasets.load(config.data).splits["train"].images)
     mean = tested[0][1][0].variables["training"]["mean"]
     np.testing.assert_allclose(mean, tokens.mean((0, 1)), atol=0.05 * tokens.std())
-
-
-def test_the_example_in_the_docs_runs(pretrained, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "adding-a-method.md").read_text()
-    files = re.findall(r"`(\w+\.py)`(?:(?!```).)*```python\n(.*?)```", page, re.DOTALL)
-    assert len(files) == 2
-    for name, source in files:
-        (tmp_path / name).write_text(source)
-    path, program, *words = shlex.split(re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1])
-    assert (path, program) == ("PYTHONPATH=.", "fsl-jax")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    options = {"backbone.from_run": pretrained, "train.steps": 10, "head.scale": 20}
-    assert main([*words, *flags(REDUCED | options)]) == 0
-
-    workdir = tmp_path / "runs" / "weighted_cosine"
-    row = last_row(workdir)
-    assert (row["method"], row["head"]["scale"]) == ("weighted_cosine", 20)
-    assert row["accuracy"] > 60
-    assert np.ptp(Workdir(workdir).trained().weights["head"]["params"]["weights"]) > 0

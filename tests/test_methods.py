@@ -11,13 +11,13 @@ from sklearn import linear_model, preprocessing
 
 from fsl_jax import heads
 from fsl_jax.errors import UserError
-from fsl_jax.transport import sinkhorn
+from fsl_jax.ops.transport import sinkhorn
 from fsl_jax.types import Support, Training
 
 
 def logits(name, support, query, **options):
     head = heads.build(name, **options).bind({})
-    return np.asarray(jax.jit(lambda *x: head(*head.prepare_episode(*x)).logits)(support, query))
+    return np.asarray(jax.jit(lambda *x: heads.score(head, *x).logits)(support, query))
 
 
 def with_shots(tokens, shots):
@@ -72,7 +72,7 @@ def test_a_class_gains_nothing_from_copies_of_its_example(name):
 @pytest.mark.parametrize("name", PARAMETER_FREE)
 def test_defaults_suit_signed_and_rectified_features_of_any_scale(name):
     head = heads.build(name).bind({})
-    score = jax.jit(lambda *episode: head(*head.prepare_episode(*episode)).logits)
+    score = jax.jit(lambda *episode: heads.score(head, *episode).logits)
     tokens, query, labels = clustered(0, 5, 2, 4, 4, 48, noise=2.0)
     for scale, floor in itertools.product((0.1, 30), (0, -np.inf)):
         support, scaled = (scale * np.maximum(x, floor) for x in (tokens, query))
@@ -85,7 +85,7 @@ def test_transduction_beats_prototypes_where_the_queries_cluster(name):
     tokens, query, labels = map(np.stack, zip(*drawn, strict=True))
 
     def accuracy(head):
-        score = jax.vmap(lambda *episode: head(*head.prepare_episode(*episode)).logits)
+        score = jax.vmap(lambda *episode: heads.score(head, *episode).logits)
         return np.mean(jax.jit(score)(Support.full(tokens), query).argmax(-1) == labels)
 
     assert (
@@ -155,9 +155,8 @@ def test_feat_adapts_each_class_apart_in_its_contrastive_term():
     def run():
         bound = head.bind(variables)
         centres = [bound.adapt(members, np.True_, None).mean(0) for members in classes]
-        return centres, *bound.loss(
-            Support.full(tokens), query, labels, Training(jax.random.key(0))
-        )
+        episode = bound.prepare_episode(Support.full(tokens), query)
+        return centres, *bound.loss(*episode, labels, Training(jax.random.key(0)))
 
     centres, loss, scores = jax.device_get(run())
     log_p = special.log_softmax(-np.square(classes[:, :, None] - centres).sum(-1) / 8, -1)

@@ -10,10 +10,11 @@ import pytest
 from helpers import TINY, flags, train_args
 from PIL import Image
 
-from fsl_jax import experiment, heads
+from fsl_jax import heads
 from fsl_jax.config import checks, loading, recipes
 from fsl_jax.data import datasets
 from fsl_jax.errors import UserError
+from fsl_jax.experiment.sizes import check_sizes
 from fsl_jax.heads.protonet import ProtoNet
 from fsl_jax.main import main
 from fsl_jax.workdir import Workdir
@@ -46,10 +47,10 @@ def test_small_data_gets_one_cure_for_all_its_splits(photos):
     config = loading.load("configs/ssformers.py:folder", {"data.path": str(photos)})
     dataset = datasets.load(config.data)
     with pytest.raises(UserError, match=r"(?s)test split has 2.*need 20 images.*train") as error:
-        experiment.check_sizes(config, dataset)
+        check_sizes(config, dataset)
     words = str(error.value).rstrip(".").split("--config.")[1:]
     loading.override(config, dict(word.split("=") for word in words))
-    experiment.check_sizes(config, dataset)
+    check_sizes(config, dataset)
     assert (config.eval.ways, config.train.ways) == (2, 3)
 
 
@@ -65,7 +66,7 @@ def test_small_data_gets_one_cure_for_all_its_splits(photos):
     ],
 )
 def test_a_borrowed_paper_recipe_has_a_caveat(spec, words):
-    caveat = recipes.caveat(loading.load(f"configs/{spec}"))
+    caveat = recipes.caveat(checks.settings(loading.load(f"configs/{spec}")))
     assert words in caveat if words else not caveat
 
 
@@ -89,13 +90,11 @@ def test_a_backbone_that_saw_the_test_classes_is_named(photos, tmp_path, capsys)
     assert "backbone.pools=1, not 2" in said
 
 
-def test_other_data_is_stored_as_the_runs_recipe_would(finished_run, monkeypatch):
-    config, *rest = Workdir(finished_run("protonet")).trained()
-    config.recipe = "pretrained"
-    monkeypatch.setattr(Workdir, "trained", lambda _: (config, *rest))
-    with pytest.raises(UserError, match=r"needs --config\.data\.path"):
-        experiment.retest(finished_run("protonet"), {"data.name": "folder"})
-    assert config.data.image_size == 224
+def test_other_data_is_stored_as_the_runs_recipe_would(finished_run):
+    trained = Workdir(finished_run("protonet")).trained()
+    trained.config.recipe = "pretrained"
+    other = trained.network.changed({"data.name": "folder"}, also=("data.",))
+    assert (other.settings.data.name, other.settings.data.image_size) == ("folder", 224)
 
 
 def test_a_sweep_does_not_mix_two_pretrainings(tmp_path, capsys):
@@ -119,7 +118,7 @@ class Incomplete(heads.Head):
 
 def test_a_users_head_may_have_any_fields():
     config = recipes.recipe(f"{__name__}:Unusual")
-    checks.check_options(config)
+    checks.settings(config)
     stored = loading.from_stored(json.loads(json.dumps(config.to_dict())))
     assert heads.build(**stored.head.to_dict()) == Unusual()
     with pytest.raises(UserError, match="none for width"):

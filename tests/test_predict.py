@@ -13,7 +13,7 @@ from helpers import ROOT, flags
 from PIL import Image
 
 from fsl_jax.backbones import pretrained
-from fsl_jax.classifier import folders
+from fsl_jax.cli.predict import folders
 from fsl_jax.main import main
 
 NAMES = ["cat", "dog", "owl"]

@@ -11,9 +11,9 @@ from helpers import ROOT, train_args
 
 from fsl_jax.backbones import pretrained
 from fsl_jax.errors import UserError
-from fsl_jax.features import Encoder
 from fsl_jax.main import main
-from fsl_jax.resample import enlarge
+from fsl_jax.model.encoder import Encoder
+from fsl_jax.ops.resample import enlarge
 from fsl_jax.workdir import Workdir
 
 EXPECTED = np.load(ROOT / "tests/reference/pretrained.npz")
@@ -46,7 +46,7 @@ def test_resnets_match_timm(name):
     need_hub(name)
     backbone, variables = opened(name)
     features = jax.jit(backbone.apply)(variables, probe(84))
-    np.testing.assert_allclose(np.asarray(features.map)[0, ..., ::4], EXPECTED[name], 0, 1e-3)
+    np.testing.assert_allclose(np.asarray(features)[0, ..., ::4], EXPECTED[name], 0, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 from flax.traverse_util import unflatten_dict
 
-from fsl_jax import inference
 from fsl_jax.backbones import BACKBONES
-from fsl_jax.config import loading
-from fsl_jax.features import TEST_PATCH_RATIO, patch_edges, patch_pyramid
+from fsl_jax.config import checks, loading
+from fsl_jax.evaluation import inference
+from fsl_jax.heads.base import prepared
 from fsl_jax.heads.can import CAN
 from fsl_jax.heads.ssformers import SSFormers, mutual_recruits
-from fsl_jax.model import GlobalClassifier, Model
-from fsl_jax.objectives import Episodic
-from fsl_jax.types import Support, Training
+from fsl_jax.model.building import GlobalClassifier, Model
+from fsl_jax.model.patches import TEST_PATCH_RATIO, patch_edges, patch_pyramid
+from fsl_jax.training.batch import EpisodeBatch, Share
+from fsl_jax.training.objectives import Episodic
+from fsl_jax.types import Bound, Support, Training
 
 
 @pytest.fixture(autouse=True)
@@ -92,8 +94,14 @@ def as_tokens(maps):
 @pytest.mark.parametrize("output", ["logits", "transductive_logits"])
 def test_can_inference(output):
     ref = reference("can_inference")
-    head = inference.Bound(*can_and_variables(ref))
-    score = jax.jit(lambda *episode: inference.score(head, *episode, output != "logits"))
+    head = Bound(*can_and_variables(ref))
+    bound = head.module.bind(head.variables)
+
+    @jax.jit
+    def score(support, query):
+        episode = prepared(bound, support), bound.prepare(query)
+        return inference.score(head, *episode, output != "logits")
+
     scores = score(Support.full(as_tokens(ref["support"])), as_tokens(ref["query"]))
     assert_close(scores.logits, ref[output])
 
@@ -104,28 +112,35 @@ def test_can_training():
     support, labels = as_tokens(ref["support"]), ref["labels"]
     episodes, ways, shots = support.shape[:3]
     sizes = {"train.ways": ways, "train.shots": shots, "train.queries": labels.shape[1] // ways}
-    options = loading.load("configs/can.py:mini_imagenet", sizes).train
-    objective = Episodic(Model(None, head, GlobalClassifier(len(ref["b_global"]))), options, None)
+    options = checks.settings(loading.load("configs/can.py:mini_imagenet", sizes)).train
+    model = Model(None, head, GlobalClassifier(len(ref["b_global"])))
+    objective = Episodic(model, options, None)
     classifier = {"params": {"kernel": ref["w_global"], "bias": ref["b_global"]}}
     keys = jax.random.split(jax.random.key(0), episodes)
+    in_episode = np.concatenate([np.tile(np.arange(ways).repeat(shots), (episodes, 1)), labels], 1)
+    classes = jnp.take_along_axis(ref["class_ids"], in_episode, 1).ravel()
 
     def loss(params, query):
         weights = {"head": variables | {"params": params}, "classifier": classifier}
         tokens = jnp.concatenate([jax.lax.collapse(support, 1, 3), as_tokens(query)], 1)
-        metrics, _ = objective.episode_losses(weights, tokens, labels, ref["class_ids"], keys)
-        return metrics["loss"].mean(), metrics
+        step = classes, Share.of(len(classes), ()), keys[0], Training(keys)
+        batch = EpisodeBatch(options.task, jnp.array(labels), model, weights, lambda _: None, *step)
+        batch.tokens = jax.lax.collapse(tokens, 0, 2)  # the reference starts from these
+        metrics = objective.loss(batch, {})
+        return metrics["loss"], metrics
 
     (grad_params, grad_query), metrics = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(
         variables["params"], ref["query"]
     )
     for name in ("metric_loss", "global_loss", "loss"):
-        assert_close(metrics[name].mean(), ref[name])
+        assert_close(metrics[name], ref[name])
     assert_close(grad_query, ref["grad_query"], 1e-4)
     assert_close(grad_params["fuse"]["w2"]["kernel"], ref["grad_w2"], 1e-4)
 
     def position_logits(support, query, key):
         training = Training(key, axes=("episodes",))
-        scores, _ = head.apply(variables, Support.full(support), query, training, mutable=True)
+        bound = head.bind(variables, mutable=True)
+        scores = bound(*bound.prepare_episode(Support.full(support), query), training)
         return scores.extras["position_logits"]
 
     mapped = jax.jit(jax.vmap(position_logits, axis_name="episodes"))
@@ -167,12 +182,12 @@ def test_resnet12(file, name):
         resnet_variables(ref),
         ref["images"],
     )
-    assert_close(jax.jit(backbone.apply)(variables, images).map, ref["eval_output"])
+    assert_close(jax.jit(backbone.apply)(variables, images), ref["eval_output"])
     training = Training(jax.random.split(jax.random.key(0), len(images)))
     features, _ = jax.jit(lambda v, x: backbone.apply(v, x, training, mutable=True))(
         variables, images
     )
-    assert_close(features.map, ref["train_output"], 1e-4)
+    assert_close(features, ref["train_output"], 1e-4)
 
 
 def test_patch_pyramid():

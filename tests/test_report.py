@@ -7,7 +7,7 @@ import pytest
 from helpers import train_args
 from PIL import Image
 
-from fsl_jax import results
+from fsl_jax.evaluation import results
 from fsl_jax.main import main
 from fsl_jax.report import analysis, attention, charts, lettering, run_report
 from fsl_jax.workdir import Workdir
@@ -123,6 +123,6 @@ def test_attention_is_drawn_where_its_token_lies(position, where):
     assert attention.overlay(grey, {}, encoder, 0) is None
 
 
-def test_a_report_refuses_options_that_would_change_the_model(finished_run, capsys):
-    assert main(["report", f"--workdir={finished_run('can')}", "--config.head.fusion=mean"]) == 1
-    assert "does not take head.fusion" in capsys.readouterr().err
+def test_a_report_refuses_options_that_training_fixed(finished_run, capsys):
+    assert main(["report", f"--workdir={finished_run('can')}", "--config.backbone.pools=2"]) == 1
+    assert "backbone.pools was fixed by training" in capsys.readouterr().err

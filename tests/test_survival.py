@@ -16,8 +16,10 @@ import pytest
 from helpers import ROOT, contents, environment, train_args
 from jobs import job
 
-from fsl_jax import signals, step, testing
+from fsl_jax.evaluation import assessment
 from fsl_jax.main import main
+from fsl_jax.runtime import signals
+from fsl_jax.training import step
 
 
 def outcome(run):
@@ -120,7 +122,7 @@ def test_a_test_that_is_stopped_keeps_the_results(finished_run, tmp_path, monkey
         (exhaust_memory, 1, "data.device_gb"),
         (lambda *_: signal.raise_signal(signal.SIGTERM), 143, "Stopped by SIGTERM"),
     ]:
-        monkeypatch.setattr(testing, "evaluate", fault)
+        monkeypatch.setattr(assessment, "evaluate", fault)
         assert main(["eval", f"--workdir={run}"]) == status
         assert message in capsys.readouterr().err
     assert contents(run) == before

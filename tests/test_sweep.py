@@ -6,11 +6,13 @@ import pytest
 from helpers import TINY, flags
 from jax.flatten_util import ravel_pytree
 
-from fsl_jax import experiment, published, results
-from fsl_jax import model as models
+from fsl_jax import experiment
+from fsl_jax.config import checks
 from fsl_jax.data import sampling
 from fsl_jax.data.table import class_index
+from fsl_jax.evaluation import published, results
 from fsl_jax.main import main
+from fsl_jax.model import building
 from fsl_jax.sweeps import planning, running
 from fsl_jax.sweeps.tables import SWEEPS
 from fsl_jax.workdir import Workdir
@@ -54,7 +56,7 @@ def test_every_row_is_a_model_of_its_own(name, tmp_path):
     assert [*dict.fromkeys(row.name for row, _ in steps)] == [row.name for row in SWEEPS[name].rows]
     assert len({job.config.eval.episodes for _, job in steps}) == 1
     for row, job in steps:
-        models.build(job.config, 64)
+        building.build(checks.settings(job.config), 64)
         if name not in ("methods", "ssformers-figure3"):  # a figure gives no numbers
             assert published.find(job.config.data.name, row.label, job.config.backbone.name), row
     assert not list(tmp_path.iterdir())

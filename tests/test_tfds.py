@@ -12,9 +12,9 @@ import pytest
 import stored
 from stored import SAMPLE, contents, expected, load
 
-from fsl_jax import runtime
-from fsl_jax.data import download
+from fsl_jax.data.readers import download
 from fsl_jax.errors import UserError
+from fsl_jax.runtime import caches
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ def test_a_failed_download_is_named_and_not_kept(server, archive, answer, messag
 
 @pytest.mark.parametrize("silent", [False, True])
 def test_without_network_the_file_can_be_brought_by_hand(archive, monkeypatch, silent):
-    by_hand = runtime.cache_dir() / "tfds" / "cifar-100-binary.tar.gz"
+    by_hand = caches.cache_dir() / "tfds" / "cifar-100-binary.tar.gz"
     monkeypatch.setattr(download, "PATIENCE", 0.2)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))

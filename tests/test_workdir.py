@@ -13,12 +13,12 @@ from helpers import contents, train_args
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from fsl_jax import locks, results
-from fsl_jax.checkpoint import Checkpoints
 from fsl_jax.config import loading
 from fsl_jax.errors import UserError
+from fsl_jax.evaluation import results
 from fsl_jax.main import main
-from fsl_jax.workdir import Workdir
+from fsl_jax.workdir import Workdir, locks
+from fsl_jax.workdir.checkpoint import Checkpoints
 
 URL = "gs://bucket/run"
 
@@ -107,7 +107,7 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
     monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url: (Bucket(), url))
     monkeypatch.setattr(Workdir, "checkpoints", checkpoints)
-    monkeypatch.setattr("fsl_jax.workdir.find_spec", lambda name: True)
+    monkeypatch.setattr("fsl_jax.workdir.directory.find_spec", lambda name: True)
     monkeypatch.setattr(locks, "RENEW_SECONDS", 0.01)
     return Bucket()
 

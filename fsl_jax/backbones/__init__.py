@@ -1,13 +1,25 @@
-"""Backbones: images -> feature maps."""
+"""Backbones: images -> feature maps. `base.py` has the contract."""
 
-from fsl_jax.backbones.base import Backbone
+import flax.linen as nn
+
+from fsl_jax import options
+from fsl_jax.backbones.base import Backbone, Preprocessing, preprocessing_of
 from fsl_jax.backbones.conv4 import Conv4
+from fsl_jax.backbones.resnet import ResNet18
 from fsl_jax.backbones.resnet12 import PooledResNet12, StridedResNet12
+from fsl_jax.backbones.wide_resnet import WideResNet
 
-BACKBONES: dict[str, type[Conv4 | PooledResNet12 | StridedResNet12]] = {
+BACKBONES: dict[str, type[Backbone]] = {  # those that train from scratch
     "conv4": Conv4,
     "resnet12": PooledResNet12,
     "resnet12_strided": StridedResNet12,
+    "resnet18": ResNet18,
+    "wrn28_10": WideResNet,
 }
 
-__all__ = ["BACKBONES", "Backbone"]
+__all__ = ["BACKBONES", "Backbone", "Preprocessing", "find_own", "preprocessing_of"]
+
+
+def find_own(name: str) -> type[nn.Module] | None:
+    """The user's module, if the name is written `module:Class`."""
+    return options.imported(name, nn.Module) if options.names_an_import(name) else None

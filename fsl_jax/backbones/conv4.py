@@ -5,10 +5,9 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone, average_pooled
-from fsl_jax.convolution import conv
-from fsl_jax.layers import BatchNorm, max_pool
-from fsl_jax.types import Features, Training
+from fsl_jax.backbones.base import Backbone
+from fsl_jax.layers import BatchNorm, Conv
+from fsl_jax.types import Training
 
 
 class ConvBlock(nn.Module):
@@ -18,9 +17,9 @@ class ConvBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, training: Training | None) -> Array:
-        x = BatchNorm(name="bn")(conv(self.width, 3, 1, self.dtype, "conv")(x), training)
+        x = Conv(self.width, dtype=self.dtype, name="conv")(x)
         # ReLU commutes with max, and after it has a quarter of the work.
-        return nn.relu(max_pool(x) if self.pool else x)
+        return nn.relu(BatchNorm(dtype=self.dtype, pool=self.pool, name="bn")(x, training))
 
 
 class Conv4(Backbone):
@@ -28,12 +27,12 @@ class Conv4(Backbone):
     pools: int = 4  # the first blocks halve the map
 
     @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Features:
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
         x = images
         for i, width in enumerate(self.widths):
             block = self.rematerialised(ConvBlock)
             x = block(width, i < self.pools, self.dtype, name=f"block{i + 1}")(x, training)
-        return average_pooled(x)
+        return x
 
     @property
     def least_size(self) -> int:

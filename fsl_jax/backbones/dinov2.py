@@ -1,6 +1,7 @@
 """DINOv2's Vision Transformer (Oquab et al., 2023). Layers are named as in its published files."""
 
-from typing import Any, ClassVar
+import functools
+from typing import Any
 
 import chex
 import flax.linen as nn
@@ -10,7 +11,9 @@ import numpy as np
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.backbones.base import Backbone
+from fsl_jax.backbones.base import LARGE_PHOTOS, Backbone, Preprocessing
+from fsl_jax.layers import Dense
+from fsl_jax.runtime import precision
 from fsl_jax.types import Features, Training
 
 POOLING_SHARPNESS = 10.0
@@ -38,10 +41,9 @@ class Block(nn.Module):
             .swapaxes(1, 2)
             for name in ("query", "key", "value")
         )
-        logits = jnp.einsum(
-            "bhic,bhjc->bhij", query * key.shape[-1] ** -0.5, key, preferred_element_type=float
-        )
-        attended = jax.nn.softmax(logits).astype(self.dtype) @ value
+        query *= key.shape[-1] ** -0.5
+        logits = precision.einsum("bhic,bhjc->bhij", query, key, self.dtype)
+        attended = precision.einsum("bhij,bhjc->bhic", jax.nn.softmax(logits), value, self.dtype)
         return self._dense(
             attended.swapaxes(1, 2).reshape(x.shape), width, "attention.output.dense"
         )
@@ -57,16 +59,15 @@ class Block(nn.Module):
         return self._dense(nn.silu(gate) * x, width, "mlp.weights_out")
 
     def _dense(self, x: Array, width: int, name: str) -> Array:
-        return nn.Dense(width, dtype=self.dtype, name=name)(x)
+        return Dense(width, self.dtype, name=name)(x)
 
     def _scaled(self, x: Array, branch: int) -> Array:
-        """LayerScale. Its float32 gain also keeps the residual stream in float32."""
+        """LayerScale."""
         return x * self.param(f"layer_scale{branch}.lambda1", nn.initializers.ones, x.shape[-1:])
 
 
 class DINOv2(Backbone):
-    published: ClassVar[bool] = True
-
+    preprocessing: Preprocessing = LARGE_PHOTOS
     width: int = 384
     depth: int = 12
     heads: int = 6
@@ -91,7 +92,8 @@ class DINOv2(Backbone):
         """The last layer's class token [B, C] and patch tokens [B, H, W, C]."""
         window = (self.patch, self.patch)
         name = "embeddings.patch_embeddings.projection"
-        x = nn.Conv(self.width, window, window, "VALID", dtype=self.dtype, name=name)(images)
+        embed = functools.partial(nn.Conv, dtype=self.dtype, precision=precision.of(self.dtype))
+        x = embed(self.width, window, window, "VALID", name=name)(images)
         batch, rows, columns, _ = x.shape
 
         init = nn.initializers.normal(0.02)
@@ -104,7 +106,6 @@ class DINOv2(Backbone):
             bicubic_matrix(self.grid, rows),
             table[0, 1:].reshape(self.grid, self.grid, self.width),
             bicubic_matrix(self.grid, columns),
-            precision="highest",
         )
         class_token = jnp.broadcast_to(class_token + table[:, :1], (batch, 1, self.width))
         x = jnp.concatenate([class_token, x.reshape(batch, -1, self.width)], 1)

@@ -1,24 +1,26 @@
 """Published weights, from the Hugging Face hub or from a folder with the same two files."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from fsl_jax.backbones.base import Backbone
+from fsl_jax.backbones import BACKBONES
+from fsl_jax.backbones.base import LARGE_PHOTOS, Backbone
 from fsl_jax.backbones.dinov2 import DINOv2
 from fsl_jax.backbones.resnet import ResNet
 from fsl_jax.errors import UserError
-from fsl_jax.features import PIXEL_MEAN, PIXEL_STD
 from fsl_jax.types import Variables
 
 DEFAULT = "facebook/dinov2-small"
-SIZE = 224
+SIZE = LARGE_PHOTOS.size
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 RESNETS = {  # timm's name -> the blocks of each stage, and whether they are bottlenecks
     "resnet18": ((2, 2, 2, 2), False),
@@ -41,7 +43,7 @@ LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": 
 
 def is_source(name: str) -> bool:
     """Whether a backbone's name is meant as a hub name or a folder."""
-    return "/" in name or Path(name).is_dir()
+    return name not in BACKBONES and ("/" in name or Path(name).is_dir())
 
 
 def architecture(source: str) -> str:
@@ -58,10 +60,9 @@ def architecture(source: str) -> str:
         return json.dumps({"name": name} | options)
     if name in RESNETS:
         pixels = published.get("pretrained_cfg", {})
-        expected = {"mean": PIXEL_MEAN, "std": PIXEL_STD}
-        if not all(np.allclose(pixels.get(key, own), own) for key, own in expected.items()):
-            raise UserError(f"{source} was not trained with ImageNet's pixel mean and deviation.")
-        return json.dumps({"name": name})
+        usual = {"mean": LARGE_PHOTOS.mean, "std": LARGE_PHOTOS.std}
+        own = {k: pixels[k] for k in usual if not np.allclose(pixels.get(k, usual[k]), usual[k])}
+        return json.dumps({"name": name} | own)
     raise UserError(
         f"{source} holds a model of the kind {name!r}. These can be read: DINOv2 without "
         f"registers, as {DEFAULT}, and timm's {', '.join(RESNETS)}, as timm/resnet18.a1_in1k."
@@ -73,10 +74,12 @@ def build(architecture: str, dtype: Any = jnp.float32, remat: bool = False) -> B
     name = options.pop("name")
     if name == "dinov2":
         return DINOv2(dtype, remat, **options)
-    return ResNet(dtype, remat, *RESNETS[name])
+    mean, std = (tuple(options.get(key, getattr(LARGE_PHOTOS, key))) for key in ("mean", "std"))
+    pixels = dataclasses.replace(LARGE_PHOTOS, mean=mean, std=std)
+    return ResNet(dtype, remat, pixels, *RESNETS[name])
 
 
-def encoder_variables(source: str, backbone: Backbone) -> Variables:
+def encoder_variables(source: str, backbone: nn.Module) -> Variables:
     """The published weights, as the variables of an `Encoder` around `backbone`."""
     file = locate(source, WEIGHTS)
     try:

@@ -1,14 +1,13 @@
-"""The ImageNet ResNets (He et al., 2016). Layers are named as in timm's published files."""
+"""The ResNets (He et al., 2016). Layers are named as in timm's published files."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import flax.linen as nn
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone, average_pooled
-from fsl_jax.convolution import conv
-from fsl_jax.layers import BatchNorm
-from fsl_jax.types import Features, Training
+from fsl_jax.backbones.base import LARGE_PHOTOS, Backbone, Preprocessing
+from fsl_jax.layers import BatchNorm, Conv
+from fsl_jax.types import Training
 
 
 class Block(nn.Module):
@@ -24,26 +23,44 @@ class Block(nn.Module):
             layers = [(self.width, 1, 1), layers[0], (4 * self.width, 1, 1)]
         y = x
         for i, layer in enumerate(layers, 1):
-            y = conv(*layer, self.dtype, f"conv{i}")(nn.relu(y) if i > 1 else y)
-            y = BatchNorm(name=f"bn{i}")(y, training)
+            y = Conv(*layer, self.dtype, name=f"conv{i}")(nn.relu(y) if i > 1 else y)
+            y = BatchNorm(dtype=self.dtype, name=f"bn{i}")(y, training)
         if self.stride > 1 or x.shape != y.shape:
-            x = conv(y.shape[-1], 1, self.stride, self.dtype, "downsample.0")(x)
-            x = BatchNorm(name="downsample.1")(x, training)
+            x = Conv(y.shape[-1], 1, self.stride, self.dtype, name="downsample.0")(x)
+            x = BatchNorm(dtype=self.dtype, name="downsample.1")(x, training)
         return nn.relu(x + y)
 
 
 class ResNet(Backbone):
-    published: ClassVar[bool] = True
+    """The form for large photos, whose stem quarters the side. Published weights have this one."""
 
+    preprocessing: Preprocessing = LARGE_PHOTOS
     depths: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    pools: int = 3  # so many of the stages after the first halve the map
 
     @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Features:
-        x = BatchNorm(name="bn1")(conv(64, 7, 2, self.dtype, "conv1")(images), training)
-        x = nn.relu(nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
-        for stage, depth in enumerate(self.depths):
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
+        x = self.stem(images, training)
+        for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
             for i in range(depth):
-                options = (64 * 2**stage, 2 if stage and not i else 1, self.bottleneck, self.dtype)
-                x = self.rematerialised(Block)(*options, name=f"layer{stage + 1}.{i}")(x, training)
-        return average_pooled(x)
+                stride = 2 if i == 0 and 0 < stage <= self.pools else 1
+                block, name = self.rematerialised(Block), f"layer{stage + 1}.{i}"
+                x = block(width, stride, self.bottleneck, self.dtype, name=name)(x, training)
+        return x
+
+    def stem(self, images: Array, training: Training | None) -> Array:
+        x = Conv(self.widths[0], 7, 2, self.dtype, name="conv1")(images)
+        x = BatchNorm(dtype=self.dtype, name="bn1")(x, training)
+        return nn.relu(nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+
+
+class ResNet18(ResNet):
+    """The form for small images, with one 3 x 3 convolution as its stem."""
+
+    preprocessing: Preprocessing = Preprocessing()
+
+    def stem(self, images: Array, training: Training | None) -> Array:
+        x = Conv(self.widths[0], 3, 1, self.dtype, name="conv1")(images)
+        return nn.relu(BatchNorm(dtype=self.dtype, name="bn1")(x, training))

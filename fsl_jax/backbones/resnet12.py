@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone, average_pooled
-from fsl_jax.convolution import conv
-from fsl_jax.layers import BatchNorm, drop_block, max_pool
-from fsl_jax.types import Features, Training
+from fsl_jax.backbones.base import Backbone
+from fsl_jax.layers import BatchNorm, Conv, drop_block, max_pool
+from fsl_jax.types import Training
 
 DROP_BLOCK_SIZE = 5
 DROP_BLOCK_RAMP_STEPS = 40_000
@@ -28,8 +27,8 @@ class ResidualBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Array, training: Training | None) -> Array:
         def conv_bn(x: Array, size: int, stride: int, name: str) -> Array:
-            x = conv(self.width, size, stride, self.dtype, f"conv{name}")(x)
-            return BatchNorm(name=f"bn{name}")(x, training)
+            x = Conv(self.width, size, stride, self.dtype, name=f"conv{name}")(x)
+            return BatchNorm(dtype=self.dtype, name=f"bn{name}")(x, training)
 
         y = nn.leaky_relu(conv_bn(x, 3, 1, "1"), self.slope)
         y = nn.leaky_relu(conv_bn(y, 3, self.stride, "2"), self.slope)
@@ -45,13 +44,13 @@ class PooledResNet12(Backbone):
     pools: int = 4  # the first blocks halve the map
 
     @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Features:
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
         x = images
         for i, width in enumerate(self.widths):
             block = self.rematerialised(ResidualBlock)
             x = block(width, 1, i < self.pools, 0.1, self.dtype, name=f"block{i + 1}")(x, training)
             x = _regularise(x, i, training)
-        return average_pooled(x)
+        return x
 
     @property
     def least_size(self) -> int:
@@ -65,15 +64,15 @@ class StridedResNet12(Backbone):
     pools: int = 4  # the first blocks halve the map
 
     @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Features:
-        x = conv(self.widths[0], 3, 1, self.dtype, "conv_stem")(images)
-        x = nn.relu(BatchNorm(name="bn_stem")(x, training))
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
+        x = Conv(self.widths[0], 3, 1, self.dtype, name="conv_stem")(images)
+        x = nn.relu(BatchNorm(dtype=self.dtype, name="bn_stem")(x, training))
         for i, width in enumerate(self.widths):
             block = self.rematerialised(ResidualBlock)
             stride = 2 if i < self.pools else 1
             x = block(width, stride, False, 0.0, self.dtype, name=f"block{i + 1}")(x, training)
             x = _regularise(x, i, training)
-        return average_pooled(x)
+        return x
 
 
 def _regularise(x: Array, block: int, training: Training | None) -> Array:

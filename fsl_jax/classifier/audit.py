@@ -7,15 +7,15 @@ from jax import Array
 
 from fsl_jax.classifier import scoring
 from fsl_jax.classifier.examples import Examples
-from fsl_jax.console import progress
 from fsl_jax.heads import Head
-from fsl_jax.heads.protonet import ProtoNet
 from fsl_jax.heads.ridge import Ridge
-from fsl_jax.inference import Bound
+from fsl_jax.runtime.console import progress
+from fsl_jax.types import Bound
 
 MOST_FOLDS = 20
 MOST_CALIBRATING = 2000  # examples; more do not move one number
 DOUBTFUL = 0.05  # an example that gives its own label less than this may be mislabelled
+REFERENCE = Bound(Ridge(), {})  # stands in where a head cannot calibrate itself
 
 
 class Audit(NamedTuple):
@@ -28,25 +28,22 @@ class Audit(NamedTuple):
 
 
 def usual_scale(head: Head, shots: float) -> float:
-    """What turns a head's logits into probabilities, before any example has been left out.
-
-    Ridge regression shrinks its outputs more, the fewer the shots. The law is fitted to DINOv2 on
-    the validation classes of CIFAR-FS, where it hardly depends on the number of classes.
-    """
-    return 36 * min(shots, 30) ** -0.35 / head.scale if type(head) is Ridge else 1.0
+    """What turns a head's logits into probabilities, before any example has been left out."""
+    return head.measured_scale(shots) or 1.0
 
 
-def borrowed_scale(head: Bound, table: Array, query: np.ndarray, logits: np.ndarray) -> np.ndarray:
+def borrowed_scale(
+    head: Head, reference: scoring.Scorer, query: np.ndarray, logits: np.ndarray
+) -> np.ndarray:
     """[Q, 1], for one example per class, where none can be left out to fit a temperature.
 
-    It spreads each query's logits as widely as those of ridge regression, whose scale is known.
-    ProtoNet's own scale is as good, and the transductive heads are surer than ridge with reason.
+    It spreads each query's logits as widely as those of the `reference`, whose scale is known.
+    A calibrated head needs none of that, and a transductive one is surer with reason.
     """
-    if type(head.module) in (Ridge, ProtoNet) or head.module.transductive:
+    if head.calibrated or head.transductive:
         return np.ones((len(query), 1))
-    rows = np.arange(len(table), dtype=np.int32).reshape(1, -1, 1)
-    ridge = usual_scale(Ridge(), 1) * scoring.score(Bound(Ridge(), {}), table, rows, query)[0]
-    return ridge.std(1, keepdims=True) / np.maximum(logits.std(1, keepdims=True), 1e-12)
+    known = usual_scale(reference.head.module, 1) * reference(query)[0]
+    return known.std(1, keepdims=True) / np.maximum(logits.std(1, keepdims=True), 1e-12)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -59,10 +56,10 @@ def audit(head: Bound, table: Array, examples: Examples) -> Audit:
     guess, own_probability, sharpness = np.full(count, -1), np.ones(count), 1.0
     if count > len(examples.classes):
         # A transductive head cannot judge one photo alone. Its own probabilities stay as they are.
-        judge = Bound(Ridge(), {}) if head.module.transductive else head
+        judge = REFERENCE if head.module.transductive else head
         rows, logits = _leave_out(judge, table, examples)
         labels = examples.indices[rows]
-        fitted = _fit_sharpness(logits, labels, known=type(judge.module) is Ridge)
+        fitted = _fit_sharpness(logits, labels, known=judge.module.measured_scale(1) is not None)
         guess[rows] = logits.argmax(1)
         own_probability[rows] = np.exp(log_softmax(fitted * logits)[np.arange(len(rows)), labels])
         sharpness = fitted if judge is head else 1.0
@@ -84,7 +81,8 @@ def _leave_out(head: Bound, table: Array, examples: Examples) -> tuple[np.ndarra
         for fold in out:
             rest = [np.setdiff1d(rows, gone) for rows, gone in zip(members, fold, strict=True)]
             query = examples.tokens[np.concatenate(fold)]
-            logits.append(scoring.score(head, table, scoring.rounds(rest, shots), query)[0])
+            rounds = scoring.rounds(rest, table.shape[1], shots)[: scoring.ROUNDS_TO_SETTLE]
+            logits.append(scoring.Scorer(head, table, rounds)(query)[0])
             bar.update()
     rows = np.concatenate([gone for fold in out for gone in fold])
     return rows, usual_scale(head.module, shots) * np.concatenate(logits)

@@ -21,13 +21,13 @@ from fsl_jax.classifier.examples import (
     read,
     unit_vectors,
 )
-from fsl_jax.classifier.network import Network
-from fsl_jax.console import progress
-from fsl_jax.data.images import Source, UnreadableImage
+from fsl_jax.data.readers.images import Source, UnreadableImage
 from fsl_jax.errors import UserError
 from fsl_jax.heads import CentredHead
-from fsl_jax.inference import Bound
+from fsl_jax.model.network import Network
+from fsl_jax.runtime.console import progress
 from fsl_jax.transductive.self_training import ROUNDS
+from fsl_jax.types import Bound
 
 NEAREST = 3
 
@@ -100,12 +100,13 @@ class Classifier:
     ) -> Iterator[Answer | UnreadableImage]:
         """An answer or an error for each photo, in order. Only transduction holds them all."""
         self_training = transductive and not self._head.module.transductive
-        size = scoring.queries_per_call(self._table, self._rounds)
+        size = self._scorer.queries_per_call
         ways = len(self.examples.classes)
         if self._head.module.transductive and len(sources) < ways:
             raise UserError(
-                f"{self.network.config.head.name} shares the photos evenly among {ways:,} classes, "
-                f"and has only {len(sources):,}. Give it more at once, or choose another head."
+                f"{self.network.settings.head.name} shares the photos evenly among {ways:,} "
+                f"classes, and has only {len(sources):,}. Give it more at once, or choose another "
+                "head."
             )
         if transductive or self._head.module.transductive:
             size = len(sources)
@@ -122,12 +123,12 @@ class Classifier:
 
     def answers(self, query: np.ndarray, self_training: bool = False) -> list[Answer]:
         """For tokens [Q, P, C]."""
-        logits, extras = scoring.score(self._head, self._table, self._rounds, query, self_training)
-        _, ways, shots = self._rounds.shape
+        logits, extras = self._scorer(query, self_training)
+        _, ways, shots = self._scorer.rows.shape
         shots += self_training * ROUNDS[-1] * len(query) / ways
         scale = self.audit.sharpness * audit.usual_scale(self._head.module, shots)
         if len(self.examples.labels) == ways:
-            scale = scale * audit.borrowed_scale(self._head, self._table, query, logits)
+            scale = scale * audit.borrowed_scale(self._head.module, self._reference, query, logits)
         probabilities = np.exp(audit.log_softmax(scale * logits))
         answers = []
         for i, vector in enumerate(unit_vectors(query)):
@@ -142,8 +143,13 @@ class Classifier:
         return jax.device_put(self.examples.tokens)
 
     @functools.cached_property
-    def _rounds(self) -> np.ndarray:
-        return scoring.rounds(self.examples.members)
+    def _scorer(self) -> scoring.Scorer:
+        rounds = scoring.rounds(self.examples.members, self.examples.tokens.shape[1])
+        return scoring.Scorer(self._head, self._table, rounds)
+
+    @functools.cached_property
+    def _reference(self) -> scoring.Scorer:
+        return scoring.Scorer(audit.REFERENCE, self._table, self._scorer.rows)
 
     @functools.cached_property
     def _head(self) -> Bound:

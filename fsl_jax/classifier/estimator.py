@@ -16,7 +16,7 @@ from fsl_jax.backbones import pretrained
 from fsl_jax.classifier import storage
 from fsl_jax.classifier.core import Answer, Classifier
 from fsl_jax.classifier.examples import name_of
-from fsl_jax.data.images import Source
+from fsl_jax.data.readers.images import Source
 from fsl_jax.errors import UserError, some
 
 

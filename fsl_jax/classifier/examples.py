@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fsl_jax import inference
-from fsl_jax.classifier.network import Network
-from fsl_jax.console import progress
-from fsl_jax.data.images import Source, UnreadableImage, read_images
+from fsl_jax.data.readers.images import Source, UnreadableImage, read_images
 from fsl_jax.errors import UserError, some
-from fsl_jax.resample import enlarge
+from fsl_jax.evaluation import inference
+from fsl_jax.model.network import Network
+from fsl_jax.ops.resample import enlarge
+from fsl_jax.runtime.console import progress
 
 MOST_CLASSES = 5000
 MOST_BYTES = 4e9  # of the examples' tokens
@@ -48,7 +48,7 @@ def around_errors(
 
 def read(network: Network, sources: Iterable[Source]) -> Iterator[np.ndarray | UnreadableImage]:
     """Published weights get small photos at their own size, for `embed` to enlarge."""
-    return read_images(sources, network.image_size, not network.model.encoder.backbone.published)
+    return read_images(sources, network.image_size, not network.model.encoder.enlarges)
 
 
 def _pixels(image: np.ndarray, size: int) -> np.ndarray:

@@ -5,52 +5,80 @@ So each round gives the head as many examples of every class as the smallest cla
 take a larger class's examples in turn, and their logits are averaged.
 """
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from fsl_jax import inference
 from fsl_jax.classifier.examples import padded
 from fsl_jax.errors import UserError
-from fsl_jax.heads import Head
-from fsl_jax.inference import Bound
-from fsl_jax.types import Scores, Support, Variables
+from fsl_jax.evaluation import inference
+from fsl_jax.heads.base import Head, State, prepared
+from fsl_jax.runtime import precision
+from fsl_jax.types import Bound, Scores, Support, Variables
 
-MOST_ROUNDS = 32  # by then the average has settled
+ROUNDS_TO_SETTLE = 32  # by then the average hardly moves, which is enough for an estimate
+MOST_TOKENS = 2**16  # in all rounds together, unless that leaves fewer rounds than those
 MOST_QUERIES_PER_CALL = 64
 BYTES_PER_CALL = 2**25
+MOST_FITTED_BYTES = 2**30
 MOST_TRANSDUCTIVE_BYTES = 2e9
 
 
-def rounds(members: Sequence[np.ndarray], shots: int | None = None) -> np.ndarray:
+def rounds(
+    members: Sequence[np.ndarray], positions: int = 1, shots: int | None = None
+) -> np.ndarray:
     """Each class's rows -> the rows of each round's support: [rounds, N, shots]."""
     shots = shots or min(map(len, members))
-    count = min(math.ceil(max(map(len, members)) / shots), MOST_ROUNDS)
+    most = max(MOST_TOKENS // (len(members) * shots * positions), ROUNDS_TO_SETTLE)
+    count = min(math.ceil(max(map(len, members)) / shots), most)
     slots = np.arange(count * shots).reshape(count, shots)
     return np.stack([rows.take(slots, mode="wrap") for rows in members], 1).astype(np.int32)
 
 
-def queries_per_call(table: Array, rows: np.ndarray) -> int:
-    per_query = inference.pairwise_bytes((*rows.shape[1:], table.shape[1]))
-    return int(np.clip(BYTES_PER_CALL // per_query, 1, MOST_QUERIES_PER_CALL))
+class Scorer:
+    """A head, and the `rows` of a table of tokens [M, P, C] that make each round's support.
 
+    What the head fits to a round is kept for the later queries, as far as memory allows.
+    """
 
-def score(
-    head: Bound, table: Array, rows: np.ndarray, query: np.ndarray, self_training: bool = False
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Tokens [Q, P, C] -> logits [Q, N], and the attention of the first round."""
-    together = self_training or head.module.transductive
-    size = len(query) if together else queries_per_call(table, rows)
-    parts = []
-    for start in range(0, len(query), size):
-        chunk = padded(query[start : start + size], size)
-        each = [_round(*head, table, own, chunk, self_training) for own in rows]
-        parts.append((np.mean([s.logits for s in each], 0), jax.device_get(each[0].extras)))
-    return jax.tree.map(lambda *chunks: np.concatenate(chunks)[: len(query)], *parts)
+    def __init__(self, head: Bound, table: Array, rows: np.ndarray) -> None:
+        self.head, self.table, self.rows = head, table, rows
+        self._fitted: list[Any] = []
+
+    @property
+    def queries_per_call(self) -> int:
+        per_query = inference.pairwise_bytes((*self.rows.shape[1:], self.table.shape[1]))
+        return int(np.clip(BYTES_PER_CALL // per_query, 1, MOST_QUERIES_PER_CALL))
+
+    def __call__(
+        self, query: np.ndarray, self_training: bool = False
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Tokens [Q, P, C] -> logits [Q, N], and what there is to draw of the first round."""
+        together = self_training or self.head.module.transductive
+        size = len(query) if together else self.queries_per_call
+        count = min(len(self.rows), ROUNDS_TO_SETTLE) if together else len(self.rows)
+        parts = []
+        for start in range(0, len(query), size):
+            chunk = jax.device_put(padded(query[start : start + size], size))
+            each = (self._round(number, chunk, self_training) for number in range(count))
+            logits, extras = jax.device_get(next(each))
+            parts.append((sum((np.asarray(s.logits) for s in each), logits) / count, extras))
+        return jax.tree.map(lambda *chunks: np.concatenate(chunks)[: len(query)], *parts)
+
+    def _round(self, number: int, query: Array, self_training: bool) -> Scores:
+        if self_training:  # its support changes with the queries
+            return _self_train(*self.head, self.table, self.rows[number], query)
+        if number < len(self._fitted):
+            return _score(*self.head, self._fitted[number], query)
+        fitted = _fit(*self.head, self.table, self.rows[number])
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(fitted))
+        if (number + 1) * size <= MOST_FITTED_BYTES:
+            self._fitted[number : number + 1] = [fitted]
+        return _score(*self.head, fitted, query)
 
 
 def check_transduction(table: Array, ways: int, queries: int, self_training: bool) -> None:
@@ -65,11 +93,33 @@ def check_transduction(table: Array, ways: int, queries: int, self_training: boo
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
-def _round(
-    head: Head, variables: Variables, table: Array, rows: Array, query: Array, self_training: bool
+def _compiled(function: Callable[..., Any]) -> Any:
+    """For a function whose first two arguments are a head and its variables."""
+    return jax.jit(precision.exact(function), static_argnums=0)
+
+
+@_compiled
+def _fit(head: Head, variables: Variables, table: Array, rows: Array) -> tuple[State, Array]:
+    support = prepared(head.bind(variables), Support.full(table[rows]))
+    return inference.fit(Bound(head, variables), support), support.mask
+
+
+@_compiled
+def _score(head: Head, variables: Variables, fitted: tuple[State, Array], query: Array) -> Scores:
+    query = head.bind(variables).prepare(query)
+    return _to_draw(head, inference.score_fitted(Bound(head, variables), *fitted, query))
+
+
+@_compiled
+def _self_train(
+    head: Head, variables: Variables, table: Array, rows: Array, query: Array
 ) -> Scores:
-    support = Support.full(table[rows])
-    support, query = head.bind(variables).prepare_episode(support, query)
-    logits, extras = inference.score(Bound(head, variables), support, query, self_training)
-    return Scores(logits, {k: v for k, v in extras.items() if k in ("kept", "query_attention")})
+    bound = head.bind(variables)
+    support, query = prepared(bound, Support.full(table[rows])), bound.prepare(query)
+    return _to_draw(head, inference.score(Bound(head, variables), support, query, True))
+
+
+def _to_draw(head: Head, scores: Scores) -> Scores:
+    """Without the extras that no gallery shows."""
+    name = head.drawn_as and head.drawn_as.value
+    return Scores(scores.logits, {name: scores.extras[name]} if name else {})

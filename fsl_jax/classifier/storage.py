@@ -14,11 +14,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from fsl_jax.classifier.audit import Audit
 from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.examples import Examples
-from fsl_jax.classifier.network import Network, open_network
+from fsl_jax.classifier.sources import open_network
 from fsl_jax.config import loading
 from fsl_jax.errors import UserError
+from fsl_jax.model.network import Network
 
-FORMAT = 1
+FORMAT = 2
 KEY = "fsl_jax.classifier"  # in the file's metadata
 
 
@@ -31,7 +32,7 @@ def open_classifier(source: str | Path, head: str | None, options: Mapping[str, 
     if not options:
         return saved
     network = saved.network.changed(options)
-    if network.config.features != saved.network.config.features:
+    if network.settings.features != saved.network.settings.features:
         raise UserError(
             f"The examples in {source} were embedded as other features than these options need. "
             "Make a new classifier from the photos."
@@ -65,7 +66,7 @@ def load(path: str | Path) -> Classifier:
         raise UserError(f"{path} has format {about['format']}. Upgrade fsl_jax to read it.")
     tree = unflatten_dict(safetensors.numpy.load_file(path), sep="/")
     return Classifier(
-        Network(loading.from_stored(about["config"]), tree["weights"]),
+        Network(loading.from_stored(about["config"], about["format"]), tree["weights"]),
         Examples(tree["tokens"], *about["examples"]),
         Audit(**tree["audit"]),
     )

@@ -32,7 +32,7 @@ def joined(arguments: argparse.Namespace) -> Iterator[None]:
         yield
         return
 
-    from fsl_jax import parallel
+    from fsl_jax.runtime import parallel
 
     parallel.join(*given)
     try:

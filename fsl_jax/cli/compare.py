@@ -17,6 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fsl_jax import compare
+    from fsl_jax.evaluation import compare
 
     print(compare.tables(compare.of_runs(arguments.runs), arguments.costs))

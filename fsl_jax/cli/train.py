@@ -42,7 +42,7 @@ def _train(arguments: argparse.Namespace) -> None:
     from fsl_jax.config import checks, loading
 
     config = loading.load(arguments.config, arguments.overrides)
-    checks.check_options(config)
+    checks.settings(config)
     if arguments.print_config:
         for name, value in loading.flatten(config).items():
             print(f"{name} = {value!r}")

@@ -1,94 +1,66 @@
-"""Every option and its default. docs/configuration.md explains them."""
+"""The config with every option at its default, and the options that follow from others."""
 
-import dataclasses
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from fsl_jax import heads
+from fsl_jax import backbones, heads, options
+from fsl_jax.config.settings import SECTIONS, STAGES, BackboneSettings, RunSettings
 from fsl_jax.data.augment import Augment
 
-
-def _stage(**own: Any) -> dict[str, Any]:
-    return {
-        "steps": 0,
-        **own,
-        "optimizer": "sgd",
-        "learning_rate": 0.1,
-        "backbone_rate": 1.0,
-        "weight_decay": 5e-4,
-        "schedule": "cosine",
-        "warmup": 0.0,
-        "milestones": (),
-        "factors": (),
-        "average": 0.0,
-        "drop_rate": 0.0,
-        "label_smoothing": 0.0,
-        "validations": 5,
-        "augment": dataclasses.asdict(Augment()),
-    }
+PART_LISTS = ("terms", "augmentations")  # under each stage, the user's own by name
+COMMON_BACKBONE_OPTIONS = tuple(options.defaults(BackboneSettings))
 
 
 def defaults(head: str) -> ConfigDict:
-    episode = {"ways": 5, "unlabeled": 0, "distractors": 0}
-    return ConfigDict(
-        {
-            "method": head,
-            "recipe": "",
-            "seed": 0,
-            "precision": "auto",
-            "checkpoint_every": 1000,
-            "data": {
-                "name": "glyphs",
-                "path": "",
-                "image_size": 32,
-                "split_seed": 0,
-                "resplit": False,
-                "skip_unreadable": False,
-                "labeled_fraction": 1.0,
-                "device_gb": 0.0,
-            },
-            "backbone": {
-                "name": "conv4",
-                "widths": (),
-                "pools": 4,
-                "remat": False,
-                "frozen": False,
-                "from_run": "",
-                "architecture": "",
-            },
-            "features": {
-                "kind": heads.find(head).feature_kinds[0],
-                "size": 32,
-                "grids": (3, 2),
-                "flip_patches": True,
-            },
-            "head": heads.default_options(head),
-            "classifier": {"cosine_scale": 0.0},
-            "pretrain": _stage(batch=128, dense=False, rotation_weight=0.0),
-            "train": _stage(
-                **episode,
-                shots=1,
-                queries=6,
-                episodes_per_step=1,
-                metric_weight=1.0,
-                global_weight=0.0,
-            ),
-            "validation": {"episodes": 1000, "images_per_class": 0},
-            "eval": {
-                **episode,
-                "shots": (1, 5),
-                "queries": 15,
-                "episodes": 10_000,
-                "split": "test",
-                "images_per_class": 0,
-                "seed": 0,
-                "dirichlet": 0.0,
-                "self_training": False,
-                "corruption": "",
-            },
-        }
-    )
+    values = options.defaults(RunSettings)
+    values.update(method=head, head=_head(head), own={})
+    values |= {name: options.defaults(section) for name, section in SECTIONS.items()}
+    values["features"]["kind"] = heads.find(head).feature_kinds[0]
+    for stage in STAGES:
+        values[stage] |= {"augment": options.defaults(Augment)} | {name: {} for name in PART_LISTS}
+    return ConfigDict(values)
+
+
+def part(name: str, **values: Any) -> ConfigDict:
+    """A loss term or an augmentation of your own, with all its fields as options.
+
+    Args:
+        name: `module:Name`, of a class or, for an augmentation, a function.
+        values: Options to take in place of its defaults.
+
+    Example:
+        config.pretrain.terms.mixup = part("mixup:Mixup", alpha=0.2)
+    """
+    options.check(kind := options.imported(name), values, name)
+    entry = ConfigDict({"name": name} | options.defaults(kind))
+    entry.update(values)
+    return entry
+
+
+def switch_head(config: ConfigDict, name: str) -> None:
+    """Put in another head with its defaults. The kind of features stays, if that suits it."""
+    config.head, config.method = ConfigDict(_head(name)), name
+    kinds = heads.find(name).feature_kinds
+    if config.features.kind == "vector" or config.features.kind not in kinds:
+        config.features.kind = kinds[0]
+
+
+def switch_backbone(config: ConfigDict, name: str) -> None:
+    """Put in another backbone. A user's module brings its fields, and any size that it states."""
+    values = {key: config.backbone[key] for key in COMMON_BACKBONE_OPTIONS} | {"name": name}
+    if module := backbones.find_own(name):
+        values |= options.defaults(module)
+        config.features.size = backbones.preprocessing_of(module).size or config.features.size
+    config.backbone = ConfigDict(values)
+
+
+def complete_backbone(config: ConfigDict) -> None:
+    """As `switch_backbone`, where a config file has set `backbone.name` and maybe more."""
+    if backbones.find_own(config.backbone.name):
+        given = dict(config.backbone.items(preserve_field_references=True))
+        switch_backbone(config, config.backbone.name)
+        config.backbone = ConfigDict(config.backbone.to_dict() | given)
 
 
 def resolve(config: ConfigDict) -> None:
@@ -97,3 +69,7 @@ def resolve(config: ConfigDict) -> None:
         config.eval.shots = (config.train.shots,)
     if not config.train.queries:
         config.train.queries = 6 if config.train.shots == 1 else 4
+
+
+def _head(name: str) -> dict[str, Any]:
+    return {"name": name} | options.defaults(heads.find(name))

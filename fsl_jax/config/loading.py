@@ -2,17 +2,21 @@
 
 import ast
 import importlib.util
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
-from fsl_jax import heads
-from fsl_jax.config.defaults import defaults, resolve
-from fsl_jax.config.recipes import RECIPES
+from fsl_jax.config import defaults, recipes
+from fsl_jax.config.settings import STAGES
 from fsl_jax.errors import UserError, suggest
+from fsl_jax.runtime import devices
+
+PART_LISTS = [f"{stage}.{kind}" for stage in STAGES for kind in defaults.PART_LISTS]
+USERS_SECTIONS = ("own", *PART_LISTS)  # which hold whatever a user's file put there
 
 
 def shipped() -> dict[str, Path]:
@@ -23,7 +27,15 @@ def shipped() -> dict[str, Path]:
 
 
 def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config `FILE.py[:<dataset>[,<recipe>]]`."""
+    """Read a config file, as `--config` does.
+
+    Args:
+        spec: `FILE.py[:<dataset>[,<recipe>]]`. FILE may be one of the shipped `configs/`.
+        overrides: Dotted options, with values or with text as it would be typed.
+
+    Example:
+        config = load("configs/can.py:cifar_fs,small", {"train.steps": 100})
+    """
     file, _, argument = spec.partition(".py:")
     file = file if file == spec else f"{file}.py"
     path = Path(file) if Path(file).is_file() else shipped().get(Path(file).as_posix())
@@ -38,15 +50,20 @@ def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     if not hasattr(module, "get_config"):
         raise UserError(f"{file} is not a config file: it defines no get_config().")
     config = module.get_config(argument) if argument else module.get_config()
-    _refuse_relabelling(config, file, overrides or {})
-    override(config, overrides or {})
+    overrides = overrides or {}
+    _refuse_relabelling(config, file, overrides)
+    defaults.complete_backbone(config)
+    if (head := overrides.get("head.name", config.head.name)) != config.head.name:
+        defaults.switch_head(config, head)
+        recipes.follow_head(config)
+    override(config, overrides)
     return config
 
 
 def _refuse_relabelling(config: ConfigDict, file: str, overrides: Mapping[str, Any]) -> None:
     """The dataset and the recipe set many options. Their names alone would set none of them."""
     dataset = overrides.get("data.name", config.data.name)
-    recipe = overrides.get("recipe") if overrides.get("recipe") in RECIPES else None
+    recipe = overrides.get("recipe") if overrides.get("recipe") in recipes.RECIPES else None
     if dataset != config.data.name or recipe not in (None, config.recipe):
         raise UserError(
             "Name the dataset and the recipe after the config file, so that their settings apply: "
@@ -54,10 +71,20 @@ def _refuse_relabelling(config: ConfigDict, file: str, overrides: Mapping[str, A
         )
 
 
-def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
-    """A config as JSON holds it. Options that it predates keep their defaults."""
-    config = defaults(stored["head"]["name"])
-    override(config, flatten(stored))
+def from_stored(stored: Mapping[str, Any], version: int | None = None) -> ConfigDict:
+    """A config as JSON holds it. Options that it predates keep their defaults.
+
+    `version` is the format of the run or the classifier that held it.
+    """
+    config, values = defaults.defaults(stored["head"]["name"]), flatten(stored)
+    starts = tuple(f"{section}." for section in USERS_SECTIONS)
+    users = {name: values.pop(name) for name in list(values) if name.startswith(starts)}
+    override(config, values)
+    users = {name: tuple(v) if isinstance(v, list) else v for name, v in users.items()}
+    config.update(ConfigDict(unflatten_dict(users, sep=".")))
+    # In format 1, `auto` meant float32 on every CPU.
+    if version == 1 and config.precision == "auto" and devices.on_cpu():
+        config.precision = "float32"
     return config
 
 
@@ -66,16 +93,25 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    """Set dotted options, from values or from text as typed. A new `head.name` resets `head`."""
+    """Set dotted options, from values or from text as typed.
+
+    A new name for the head, the backbone, a term or an augmentation brings that part's options.
+    """
     if (head := overrides.get("head.name", config.head.name)) != config.head.name:
-        config.head, config.method = ConfigDict(heads.default_options(head)), head
+        defaults.switch_head(config, head)
+    if (backbone := str(overrides.get("backbone.name", ""))) not in ("", config.backbone.name):
+        defaults.switch_backbone(config, backbone)
+    for name, value in overrides.items():
+        found = re.fullmatch(r"(\w+\.\w+)\.(\w+)\.name", name)
+        if found and found[1] in PART_LISTS and value != flatten(config).get(name):
+            config[found[1]][found[2]] = defaults.part(value)
     known = flatten(config)
     for name, value in overrides.items():
         if name not in known:
             hint = suggest(name, known) or " docs/configuration.md lists the options."
             raise UserError(f"There is no option {name}.{hint}")
         config.update_from_flattened_dict({name: _convert(name, value, known[name])})
-    resolve(config)
+    defaults.resolve(config)
 
 
 def _convert(name: str, given: Any, current: Any) -> Any:

@@ -1,36 +1,31 @@
-"""The datasets and the recipes that all methods share. A file in configs/ adds its method's own."""
-
-from typing import NamedTuple
+"""The recipes that all methods share. A file in configs/ adds its method's own."""
 
 from ml_collections import ConfigDict
 
+from fsl_jax import heads
 from fsl_jax.backbones import pretrained
-from fsl_jax.config.defaults import defaults
+from fsl_jax.config.defaults import defaults, part
+from fsl_jax.config.settings import Settings
+from fsl_jax.data.settings import DATASETS, Preset
 from fsl_jax.errors import UserError, check_choice
+from fsl_jax.heads.base import variable_shapes
 
+__all__ = ["RECIPES", "caveat", "follow_head", "is_demo", "part", "recipe"]
 
-class Preset(NamedTuple):
-    image_size: int
-    training_images: int = 38_400  # turns a paper's epochs into steps
-    benchmark: bool = True
-    flip: bool = True  # a mirrored character is another character
-
-
-DATASETS = {
-    "glyphs": Preset(32, benchmark=False, flip=False),
-    "cifar_fs": Preset(32),
-    "fc100": Preset(32, 36_000),
-    "mini_imagenet": Preset(84),
-    "tiered_imagenet": Preset(84, 448_695),
-    "cub": Preset(84, 5_885),
-    "omniglot": Preset(28, 19_280, flip=False),
-    "folder": Preset(84, benchmark=False),
-    "tfds": Preset(84, benchmark=False),
-}
+PRETRAINED_CELLS, PRETRAINED_WIDTH = 64, 384  # DINOv2-small's map of 112 pixels
 
 
 def recipe(head: str, spec: str = "") -> ConfigDict:
-    """The config of `head` for `<dataset>[,<recipe>]`."""
+    """The config of a head under one of the shared recipes, for a config file to adjust.
+
+    Args:
+        head: A head's name, or `module:Class` for your own.
+        spec: `<dataset>[,<recipe>]`, as typed after the config file's name.
+
+    Example:
+        def get_config(spec=""):
+            return recipe("my_file:MyHead", spec)
+    """
     dataset, name, *rest = [*(word.strip() for word in spec.split(",")), ""]
     if any(rest):
         raise UserError(f"{spec!r} has too many parts: write <dataset> or <dataset>,<recipe>.")
@@ -53,21 +48,29 @@ def is_demo(config: ConfigDict) -> bool:
     return bool(config.data.name == "glyphs" and config.recipe == "small")
 
 
-def caveat(config: ConfigDict) -> str:
+def caveat(settings: Settings) -> str:
     """How a `paper` recipe is not its method's own for this dataset. Empty if it is."""
-    head, dataset = config.head.name, config.data.name
-    if not config.recipe.startswith("paper"):
+    head, dataset = settings.head.name, settings.data.name
+    if not settings.recipe.startswith("paper"):
         return ""
-    if head != "ssformers" and (head, config.recipe) != ("can", "paper"):
+    if (in_paper := heads.find(head).paper_recipes.get(settings.recipe)) is None:
         return f"This recipe is from another method's paper, and does not reproduce {head}'s own."
-    in_paper = ["mini_imagenet"]
-    if config.recipe != "paper_semi":
-        in_paper += ["tiered_imagenet"]
-    if (head, config.recipe) == ("ssformers", "paper"):
-        in_paper += ["cifar_fs", "fc100"]
     if dataset not in in_paper:
         return f"The paper has no such run on {dataset}, so this is its recipe for miniImageNet."
     return ""
+
+
+def follow_head(config: ConfigDict) -> None:
+    """Set the options of the `pretrained` recipe that depend on the head."""
+    if config.recipe != "pretrained":
+        return
+    config.features.size = pretrained.SIZE
+    if config.features.kind != "vector":  # these heads compare all pairs of positions
+        config.features.update(kind="map", size=pretrained.SIZE // 2)
+    head = heads.build(**config.head.to_dict())
+    shape = (1 if config.features.kind == "vector" else PRETRAINED_CELLS, PRETRAINED_WIDTH)
+    trains = not head.transductive and "params" in variable_shapes(head, shape)
+    config.train.steps = 300 * trains
 
 
 def _paper(config: ConfigDict, preset: Preset) -> None:
@@ -185,13 +188,10 @@ def _fast(config: ConfigDict, preset: Preset) -> None:
 def _pretrained(config: ConfigDict, preset: Preset) -> None:
     """A frozen DINOv2, under which only a head with parameters trains."""
     config.backbone.update(name=pretrained.DEFAULT, frozen=True)
-    config.features.size = pretrained.SIZE
-    if config.features.kind != "vector":  # these heads compare all pairs of positions
-        config.features.update(kind="map", size=pretrained.SIZE // 2)
+    follow_head(config)
     if preset.image_size > 32:  # the files may hold more pixels than the benchmarks use
         config.data.image_size = pretrained.SIZE
     config.train.update(
-        steps=300 if config.head.name in ("ssformers", "can", "feat", "relation") else 0,
         optimizer="adamw",
         learning_rate=1e-4,
         backbone_rate=0.1,

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fsl_jax.resample import resample, resize, resize_matrix
+from fsl_jax.ops.resample import resample, resize, resize_matrix
+from fsl_jax.options import option
 
 LUMA = (0.299, 0.587, 0.114)
 ERASED_AREA = (0.02, 0.4)
@@ -19,11 +20,11 @@ ERASED_COLOUR = (125.0, 123.0, 114.0)
 
 @dataclasses.dataclass(frozen=True)
 class Augment:
-    min_area: float = 1.0  # random resized crop, keeping at least this share of the image
-    shift: float = 0.0  # pad with black by this share of the side, and crop back at random
+    min_area: float = option(1.0, 0.001, 1)  # a random resized crop keeps at least this share
+    shift: float = option(0.0, 0, 1)  # pad with black by this share of the side, and crop back
     flip: bool = False
-    jitter: float = 0.0  # brightness, contrast and saturation vary by up to this share
-    erase: float = 0.0  # the chance that a random rectangle is erased
+    jitter: float = option(0.0, 0, 1)  # brightness, contrast and saturation vary by this share
+    erase: float = option(0.0, 0, 1)  # the chance that a random rectangle is erased
 
     def __call__(self, image: Array, key: Array, size: int) -> Array:
         """-> [size, size, 3]."""

@@ -18,12 +18,12 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from fsl_jax import runtime
-from fsl_jax.console import progress, say
-from fsl_jax.data.images import UnreadableImage, class_name, read_images
-from fsl_jax.data.listing import Listing, Row
+from fsl_jax.data.readers.images import UnreadableImage, class_name, read_images
+from fsl_jax.data.readers.listing import Listing, Row
 from fsl_jax.data.table import Dataset, Split
 from fsl_jax.errors import UserError, some
+from fsl_jax.runtime import caches
+from fsl_jax.runtime.console import progress, say
 
 FORMAT = 1  # raise it whenever the same files would give another table
 MOST_NAMED = 50  # bad images in a message; a file names the rest
@@ -55,7 +55,7 @@ class Entry:
 
     def __init__(self, name: str, size: int, skip_unreadable: bool, identity: object) -> None:
         self.name, self.size, self.skip_unreadable = name, size, skip_unreadable
-        self.folder = runtime.cache_dir() / "data" / f"{name}-{digest([size, identity])}"
+        self.folder = caches.cache_dir() / "data" / f"{name}-{digest([size, identity])}"
         self.scratch = self.folder / "scratch"
 
     def load(self, stamp: str, read: Callable[[], Listing]) -> Dataset:
@@ -97,7 +97,7 @@ class Entry:
         faults, repeats = listing.faults, _Repeats()
         self._check(faults)
         total = sum(len(rows) for classes in listing.splits.values() for rows in classes.values())
-        runtime.check_disk(self.folder, total * self.size**2 * 3, f"Decoding {total:,} images")
+        caches.check_disk(self.folder, total * self.size**2 * 3, f"Decoding {total:,} images")
         with (self.folder / "images").open("wb") as file, progress("decode", total, "image") as bar:
             splits, fingerprint = self._decode(listing, file, bar, repeats)
             self._check(faults)

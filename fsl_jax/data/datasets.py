@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
-from fsl_jax.console import say
-from fsl_jax.data import archives, arrays, cache, download, folders, glyphs, lists, splitting, tfds
-from fsl_jax.data.images import EXTENSIONS
-from fsl_jax.data.listing import Found, Listing, Row, Tree, check_download
+from fsl_jax.data import cache, splitting
+from fsl_jax.data.readers import archives, arrays, download, folders, glyphs, lists, tfds
+from fsl_jax.data.readers.images import EXTENSIONS
+from fsl_jax.data.readers.listing import Found, Listing, Row, Tree, check_download
+from fsl_jax.data.settings import DataSettings
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
+from fsl_jax.runtime.console import say
 
 TELLTALES = {  # in the path of a dataset that lies among others, with only letters and digits kept
     "cifar_fs": "cifarfs|cifar100",
@@ -25,8 +25,8 @@ TELLTALES = {  # in the path of a dataset that lies among others, with only lett
 }
 
 
-def load(data: ConfigDict) -> Dataset:
-    """The dataset that `config.data` describes."""
+def load(data: DataSettings) -> Dataset:
+    """The dataset that the options under `data` describe."""
     if data.name == "glyphs":
         return _glyphs(data)
     path = _locate(data)
@@ -48,7 +48,7 @@ def load(data: ConfigDict) -> Dataset:
     return entry.load(cache.digest(_states(path, tree)), read)
 
 
-def _glyphs(data: ConfigDict) -> Dataset:
+def _glyphs(data: DataSettings) -> Dataset:
     if data.path:
         raise UserError(
             "data.path is set, but the dataset is the built-in `glyphs`. Name yours after the "
@@ -73,7 +73,7 @@ def _glyphs(data: ConfigDict) -> Dataset:
     return entry.load(cache.digest([Path(glyphs.__file__).read_bytes()]), draw)
 
 
-def _locate(data: ConfigDict) -> Path:
+def _locate(data: DataSettings) -> Path:
     """A folder or an archive."""
     if not data.path:
         if data.name in splitting.CIFAR:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from fsl_jax.data.listing import UNSPLIT, Classes, Listing, pool
+from fsl_jax.data.readers.listing import UNSPLIT, Classes, Listing, pool
 from fsl_jax.data.table import SPLITS
 from fsl_jax.errors import UserError, some
 

@@ -33,7 +33,7 @@ class Split:
     def labels(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.classes), dtype=np.int32), self.counts)
 
-    def head(self, per_class: int | np.ndarray) -> np.ndarray:
+    def first_rows(self, per_class: int | np.ndarray) -> np.ndarray:
         """The rows of each class's first images."""
         rank = np.arange(len(self.images)) - np.repeat(self.index().starts, self.counts)
         limit = np.repeat(np.broadcast_to(per_class, self.counts.shape), self.counts)

@@ -1,71 +1,48 @@
-"""Heads: one file per method, found by its name."""
+"""Heads: one file per method, found by its name. `base.py` has the contract."""
 
-import dataclasses
 import importlib
 import pkgutil
 from typing import Any
 
-from fsl_jax import transductive
-from fsl_jax.errors import UserError, check_choice, some
-from fsl_jax.heads.base import CentredHead, Head, UnitHead, VectorHead
+from fsl_jax import options
+from fsl_jax.errors import check_choice
+from fsl_jax.heads.base import CentredHead, Head, UnitHead, VectorHead, score
 
-__all__ = [
-    "CentredHead",
-    "Head",
-    "UnitHead",
-    "VectorHead",
-    "build",
-    "default_options",
-    "find",
-    "names",
-]
+__all__ = ["CentredHead", "Head", "UnitHead", "VectorHead", "build", "find", "names", "score"]
+
+PACKAGES = (__name__, "fsl_jax.transductive")
 
 
 def _modules() -> dict[str, str]:
-    packages = {__name__: __path__, transductive.__name__: transductive.__path__}
     return {
         module.name: f"{package}.{module.name}"
-        for package, path in packages.items()
-        for module in pkgutil.iter_modules(path)
+        for package in PACKAGES
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
         if module.name not in ("base", "self_training")
     }
 
 
 def names() -> list[str]:
+    """Those of the heads that come with fsl_jax."""
     return list(_modules())
 
 
 def find(name: str) -> type[Head]:
     """The head in the file of that name, or an importable one written `module:Class`."""
-    module_name, _, class_name = name.partition(":")
-    if not class_name:
-        check_choice("head", name, names())
-        module_name = _modules()[name]
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"Cannot import the head {name}: {error}. Is it on PYTHONPATH?") from error
-    for member_name, member in vars(module).items():
-        if not (isinstance(member, type) and issubclass(member, Head)):
-            continue
-        if member_name == class_name or (not class_name and member.__module__ == module_name):
-            return member
-    raise UserError(f"{name} is not a subclass of fsl_jax.heads.Head.")
+    if ":" in name:
+        return options.imported(name, Head)
+    check_choice("head", name, names())
+    module = importlib.import_module(_modules()[name])
+    return next(
+        member
+        for member in vars(module).values()
+        if isinstance(member, type)
+        and issubclass(member, Head)
+        and member.__module__ == module.__name__
+    )
 
 
-def default_options(name: str) -> dict[str, Any]:
-    """What `config.head` holds. A field that cannot be typed, such as a function, is no option."""
-    fields = [f for f in dataclasses.fields(find(name)) if f.name not in ("parent", "name")]
-    if bare := [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]:
-        raise UserError(f"Every field of a head needs a default. {name} has none for {some(bare)}.")
-    return {"name": name} | {f.name: f.default for f in fields if _can_be_typed(f.default)}
-
-
-def _can_be_typed(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(type(item) in (int, float) for item in value)
-    return isinstance(value, str | int | float)
-
-
-def build(name: str, **options: Any) -> Head:
-    return find(name)(**options)
+def build(name: str, **fields: Any) -> Head:
+    """The head of that name, with these options in place of its defaults."""
+    options.check(kind := find(name), fields, "head")
+    return kind(**fields)

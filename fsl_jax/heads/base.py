@@ -1,37 +1,75 @@
 """The contract of a few-shot head."""
 
-from typing import ClassVar
+import enum
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import chex
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.types import Scores, Support, Training
+from fsl_jax.errors import UserError
+from fsl_jax.runtime import precision
+from fsl_jax.types import Prepared, Scores, Support, Training, positions
+
+State = Any
+"""What a head's `fit` returns: any pytree of arrays."""
+
+
+class Fitted(Support):
+    """A support that has been through `prepare` and `fit`, unlike the encoder's plain tokens."""
+
+
+class Figure(enum.Enum):
+    """How a head's `Scores.extras` are drawn. The value names the one to lay over a query."""
+
+    PATCHES = "kept"  # [Q, P], with `partner` [Q, P]
+    CROSS_ATTENTION = "query_attention"  # [Q, N, P], with `class_attention`, `position_logits`
 
 
 class Head(nn.Module):
     """Scores the queries of one episode against its support. Callers vmap over episodes.
 
-    A head's dataclass fields are its options under `config.head`.
+    The work has three steps, so that each can be cached: `prepare` for each image, `fit` for each
+    support, and `__call__` for each query. Only the last is required. The function `score` runs
+    all three. A head's fields are its options under `config.head`.
+
+    Attributes:
+        feature_kinds: The values of `features.kind` that it can use, the usual one first.
+        transductive: Whether it uses the queries together. Such a head is for test time only.
+        calibrated: Whether its logits make fair probabilities as they are.
+        paper_recipes: The recipes that follow its own paper, each with that paper's datasets.
     """
 
-    feature_kinds: ClassVar[tuple[str, ...]] = ("vector", "map", "pyramid")  # usual one first
-    transductive: ClassVar[bool] = False  # uses the queries together, and only at test time
+    feature_kinds: ClassVar[tuple[str, ...]] = ("map", "pyramid", "vector")
+    transductive: ClassVar[bool] = False
+    calibrated: ClassVar[bool] = False
+    paper_recipes: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
-    def prepare(self, tokens: Array) -> Array:
-        """The work that depends on one image only, which evaluation caches: [..., P, C] in."""
+    def prepare(self, tokens: Array) -> Prepared:
+        """The work that depends on one image only, which evaluation caches.
+
+        Takes tokens [..., P, C], and returns an array or a pytree with the same leading axes.
+        """
         return tokens
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        """Prepared support [N, S, P, C] and query [Q, P, C] -> logits [Q, N]."""
+    def fit(self, support: Support) -> State:
+        """The work that depends on the prepared support only, which the classifier caches."""
+        return Fitted(*support)
+
+    def __call__(self, state: State, query: Prepared, training: Training | None = None) -> Scores:
+        """What `fit` returned, and the prepared queries [Q, ...] -> logits [Q, N]."""
         raise NotImplementedError
 
     def loss(
-        self, support: Support, query: Array, labels: Array, training: Training
+        self, state: State, query: Prepared, labels: Array, training: Training
     ) -> tuple[Array, Scores]:
-        scores = self(support, query, training)
+        """The episode's mean loss, given the queries' `labels` [Q], and its scores."""
+        scores = self(state, query, training)
         return cross_entropy(scores.logits, labels), scores
 
     def global_tokens(self, query: Array, scores: Scores, labels: Array) -> Array:
@@ -44,27 +82,48 @@ class Head(nn.Module):
 
     def prepare_episode(
         self, support: Support, query: Array, unlabeled: Array | None = None
-    ) -> tuple[Support, Array]:
-        """From the encoder's tokens to the arguments of `__call__`, with nothing cached."""
-        if unlabeled is not None and len(unlabeled):
-            support = self.recruit(support, unlabeled)
-        tokens = self.prepare(support.tokens)
-        # A head that pools an image's positions keeps one flag for it.
-        mask = support.mask if tokens.shape[2] > 1 else support.mask.any(-1, keepdims=True)
-        return Support(tokens, mask), self.prepare(query)
+    ) -> tuple[State, Prepared]:
+        """From the encoder's tokens to the arguments of `__call__` and `loss`."""
+        return fitted(self, prepared(self, support, unlabeled)), self.prepare(query)
+
+    @classmethod
+    def semi_supervised(cls) -> bool:
+        return cls.recruit is not Head.recruit
+
+    @classmethod
+    def untrained_options(cls, channels: int) -> dict[str, Any]:
+        """The options that suit a backbone which did not train with this head."""
+        return {}
+
+    @property
+    def usable_untrained(self) -> bool:
+        """Whether its parameters, if it has any, give fair answers as they are initialised."""
+        return False
+
+    @property
+    def drawn_as(self) -> Figure | None:
+        """The figure that reports and galleries draw of it, if any."""
+        return None
+
+    @nn.nowrap
+    def measured_scale(self, shots: float) -> float | None:
+        """What its logits must be multiplied by to make probabilities, if that is known."""
+        return None
 
 
 class VectorHead(Head):
-    """A head that sees each image as one vector, the mean of its tokens."""
+    """A head that sees each image as one vector, the mean of its tokens: [..., 1, C]."""
 
-    def prepare(self, tokens: Array) -> Array:
+    feature_kinds: ClassVar[tuple[str, ...]] = ("vector", "map", "pyramid")
+
+    def prepare(self, tokens: Array) -> Prepared:
         return tokens.mean(-2, keepdims=True)
 
 
 class UnitHead(VectorHead):
     """A head that sees each image as a unit vector."""
 
-    def prepare(self, tokens: Array) -> Array:
+    def prepare(self, tokens: Array) -> Prepared:
         return ops.normalize(super().prepare(tokens))
 
 
@@ -74,16 +133,78 @@ class CentredHead(VectorHead):
     That mean is no parameter: `inference.with_training_mean` measures it. Until then it is zero.
     """
 
-    def prepare(self, tokens: Array) -> Array:
+    def prepare(self, tokens: Array) -> Prepared:
         return ops.normalize(super().prepare(tokens) - self.get_variable("training", "mean", 0.0))
 
 
-def check_episode(support: Support, query: Array) -> None:
-    chex.assert_shape(support.tokens, (None, None, *query.shape[1:]))
-    chex.assert_shape(support.mask, support.tokens.shape[:3])
+@precision.exact
+def score(head: Head, support: Support, query: Array, unlabeled: Array | None = None) -> Scores:
+    """Score one episode from the encoder's tokens, with nothing cached.
+
+    Args:
+        head: A head that is bound to its variables.
+        support: Tokens [N, S, P, C] and their mask [N, S, P].
+        query: Tokens [Q, P, C].
+        unlabeled: Tokens [U, P, C], for a semi-supervised head.
+
+    Example:
+        logits = score(ProtoNet().bind({}), Support.full(tokens), query).logits
+    """
+    logits, extras = head(*head.prepare_episode(support, query, unlabeled))
+    return Scores(without_absent(logits, support.present), extras)
+
+
+def prepared(head: Head, support: Support, unlabeled: Array | None = None) -> Support:
+    """The encoder's support, grown from any unlabelled images and prepared."""
+    if unlabeled is not None and len(unlabeled):
+        support = head.recruit(support, unlabeled)
+    tokens, mask = head.prepare(support.tokens), support.mask
+    if (count := positions(tokens, 2)) != mask.shape[2]:  # an image's positions were pooled
+        mask = jnp.repeat(mask.any(-1, keepdims=True), count, -1)
+    return Support(tokens, mask)
+
+
+def fitted(head: Head, support: Support) -> State:
+    state = head.fit(support)
+    return Fitted(*state) if type(state) is Support else state
+
+
+def check_episode(state: State, query: Prepared) -> None:
+    """Refuse tokens straight from the encoder, and a support and queries of unlike shapes."""
+    if type(state) is Support:
+        raise UserError(
+            "A head takes what its `prepare` and `fit` return, and was given a plain Support. "
+            "To score the encoder's tokens, call fsl_jax.heads.score(head, support, query)."
+        )
+    if isinstance(state, Fitted):
+        chex.assert_shape(state.mask, (None, None, positions(query, 1)))
+        for own, other in zip(*map(jax.tree.leaves, (state.tokens, query)), strict=True):
+            chex.assert_shape(own, (*state.mask.shape[:2], *other.shape[1:]))
+
+
+def without_absent(logits: Array, present: Array) -> Array:
+    """Logits with which a class that is all padding cannot win. `present` is broadcast."""
+    return jnp.where(present, logits, ops.VERY_NEGATIVE)
+
+
+def unit_support(support: Support) -> Fitted:
+    """Each image as the unit vector along the mean of its tokens: [N, S, 1, C]."""
+    vectors = ops.normalize(ops.masked_mean(support.tokens, support.mask, 2))
+    return Fitted(vectors[:, :, None], support.mask.any(-1, keepdims=True))
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """The mean over queries, and over positions if logits are [Q, P, N] and not [Q, N]."""
     labels = labels.reshape(-1, *[1] * (logits.ndim - 2))
     return optax.softmax_cross_entropy(logits, nn.one_hot(labels, logits.shape[-1])).mean()
+
+
+def init_variables(head: Head, key: Array, token_shape: tuple[int, ...]) -> dict[str, Any]:
+    """A head's variables for tokens [P, C]. They do not depend on the ways or shots."""
+    support = Support.full(jnp.zeros((2, 1, *token_shape)))
+    return dict(head.init(key, support, jnp.zeros((2, *token_shape)), method=score))
+
+
+def variable_shapes(head: Head, token_shape: tuple[int, ...]) -> dict[str, Any]:
+    """As `init_variables`, without computing them. Empty for a head that has none."""
+    return jax.eval_shape(lambda: init_variables(head, jax.random.key(0), token_shape))

@@ -3,7 +3,8 @@
 The paper's m positions per map are P here.
 """
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.errors import check_choice
-from fsl_jax.heads.base import Head, check_episode, cross_entropy
+from fsl_jax.heads.base import Figure, Head, check_episode, cross_entropy, without_absent
 from fsl_jax.layers import BatchNorm
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
@@ -26,7 +27,6 @@ class MetaLearner(nn.Module):
 
     @nn.compact
     def __call__(self, correlation: Array, training: Training | None) -> Array:
-        check_choice("head.fusion", self.kind, ("meta", "learned", "mean"))
         positions = correlation.shape[-1]
         if self.kind == "meta":
             hidden = nn.Dense(max(positions // self.reduction, 4), name="w1")(correlation)
@@ -38,26 +38,48 @@ class MetaLearner(nn.Module):
         return kernel
 
 
+class Maps(NamedTuple):
+    tokens: Array  # [..., P, C]
+    to_unit: Array  # [..., P], 1 / each token's norm
+
+
+class Classes(NamedTuple):
+    maps: Array  # [N, P, C], the mean of each class's maps
+    unit_maps: Array  # the same, with unit tokens
+    present: Array  # [N]
+
+
 class CAN(Head):
     feature_kinds: ClassVar[tuple[str, ...]] = ("map", "pyramid")
+    paper_recipes: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "paper": ("mini_imagenet", "tiered_imagenet")
+    }
 
-    fusion: str = "meta"  # Table 2's CAN-NoML-1 is "mean", and CAN-NoML-2 is "learned"
-    reduction: int = 6
-    temperature: float = 0.025
-    scale: float = 7.0
+    # Table 2's CAN-NoML-1 is "mean", and CAN-NoML-2 is "learned".
+    fusion: str = option("meta", choices=("meta", "learned", "mean"))
+    reduction: int = option(6, least=1)
+    temperature: float = option(0.025, least=1e-6)
+    scale: float = option(7.0)
+
+    def prepare(self, tokens: Array) -> Maps:
+        return Maps(tokens, ops.inverse_norm(jnp.sum(tokens * tokens, -1)))
+
+    def fit(self, support: Support) -> Classes:
+        maps = ops.masked_mean(support.tokens.tokens, support.mask, 1)
+        return Classes(maps, ops.normalize(maps), support.present)
 
     @nn.compact
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+    def __call__(self, state: Classes, prepared: Maps, training: Training | None = None) -> Scores:
         """Neither Eq. 1's correlations [Q, N, P, P] nor the attended maps [Q, N, P, C] are built.
 
         The paper only ever takes weighted sums of correlations, and a weighted sum of cosines is
         one dot product with the weighted sum of the unit vectors.
         """
-        check_episode(support, query)
-        queries, positions, _ = query.shape
-        maps = ops.class_maps(support)
-        unit_maps = ops.normalize(maps)
-        to_unit = ops.inverse_norm(jnp.sum(query * query, -1))[:, None]  # [Q, 1, P]
+        check_episode(state, prepared)
+        maps, unit_maps, present = state
+        query, to_unit = prepared.tokens, prepared.to_unit[:, None]  # [Q, P, C] and [Q, 1, P]
+        queries, positions, channels = query.shape
+        chex.assert_shape(maps, (None, positions, channels))
 
         def along_query(vectors: Array) -> Array:
             """[Q, N, C] -> their dot products with the query's unit vectors, [Q, N, P]."""
@@ -89,16 +111,25 @@ class CAN(Head):
             # Eq. 4. A position's cosine does not change under its own positive weight.
             "position_logits": self.scale * along_query(ops.normalize(pooled_class)),
         }
-        return Scores(logits, extras)
+        return Scores(without_absent(logits, present), extras)
 
     def loss(
-        self, support: Support, query: Array, labels: Array, training: Training
+        self, state: Classes, query: Maps, labels: Array, training: Training
     ) -> tuple[Array, Scores]:
         """Eq. 5: every position of the query must be classified correctly."""
-        scores = self(support, query, training)
-        return cross_entropy(scores.extras["position_logits"].swapaxes(1, 2), labels), scores
+        scores = self(state, query, training)
+        logits = scores.extras["position_logits"].swapaxes(1, 2)
+        return cross_entropy(without_absent(logits, state.present), labels), scores
 
     def global_tokens(self, query: Array, scores: Scores, labels: Array) -> Array:
         """Eq. 6 reads the query map as attended for its true class."""
         attention = scores.extras["query_attention"][jnp.arange(len(query)), labels]
         return query * (1 + attention[..., None])
+
+    @classmethod
+    def untrained_options(cls, channels: int) -> dict[str, Any]:
+        return {"fusion": "mean"}
+
+    @property
+    def drawn_as(self) -> Figure:
+        return Figure.CROSS_ATTENTION

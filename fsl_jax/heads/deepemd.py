@@ -7,28 +7,35 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Head, check_episode
-from fsl_jax.transport import sinkhorn
+from fsl_jax.heads.base import Fitted, Head, check_episode, without_absent
+from fsl_jax.ops.transport import sinkhorn
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
 class DeepEMD(Head):
     feature_kinds: ClassVar[tuple[str, ...]] = ("map", "pyramid")
 
-    scale: float = 12.5
-    sharpness: float = 20.0  # 1 / the weight of Sinkhorn's entropy term
-    sinkhorn_steps: int = 10
+    scale: float = option(12.5)
+    # 1 / the weight of Sinkhorn's entropy term. Beyond 50, its kernel leaves float32's range.
+    sharpness: float = option(20.0, most=50)
+    sinkhorn_steps: int = option(10, 1, 100_000)
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        maps = ops.class_maps(support)
+    def fit(self, support: Support) -> Fitted:
+        """Each class's mean map, as its only example."""
+        return Fitted(ops.class_maps(support)[:, None], support.mask.any(1, keepdims=True))
+
+    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        maps = state.tokens[:, 0]
         # One transport problem for each pair, with the pairs in the last axes to vectorise.
         supply = _masses(jnp.einsum("qic,nc->inq", query, maps.mean(1)))
         demand = _masses(jnp.einsum("njc,qc->jnq", maps, query.mean(1)))
         similarity = jnp.einsum("qic,njc->jinq", _standardize(query), _standardize(maps))
         problem = lax.stop_gradient((self.sharpness * similarity, supply, demand))
         flow, _ = sinkhorn(*problem, self.sinkhorn_steps)
-        return Scores(self.scale * jnp.sum(flow * similarity, (0, 1)).T, {})
+        logits = self.scale * jnp.sum(flow * similarity, (0, 1)).T
+        return Scores(without_absent(logits, state.present), {})
 
 
 def _masses(response: Array) -> Array:

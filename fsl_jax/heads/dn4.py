@@ -1,35 +1,42 @@
 """DN4 (Li et al., 2019): each position of the query votes through its neighbours in a class."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Head, check_episode
-from fsl_jax.types import Scores, Support, Training
+from fsl_jax.heads.base import Fitted, Head, check_episode, without_absent
+from fsl_jax.options import option
+from fsl_jax.types import Scores, Training
 
 BELOW_ANY_COSINE = -2.0
+
+
+class Descriptors(NamedTuple):
+    unit: Array  # [..., P, C]
 
 
 class DN4(Head):
     feature_kinds: ClassVar[tuple[str, ...]] = ("map", "pyramid")
 
-    neighbours: int = 3
-    scale: float = 30.0
+    neighbours: int = option(3, 1, 100)
+    scale: float = option(30.0)
 
-    def prepare(self, tokens: Array) -> Array:
-        return ops.normalize(tokens)
+    def prepare(self, tokens: Array) -> Descriptors:
+        return Descriptors(ops.normalize(tokens))
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        pool, real = lax.collapse(support.tokens, 1, 3), lax.collapse(support.mask, 1, 3)
-        similarity = jnp.einsum("njc,qpc->njqp", pool, query)
+    def __call__(
+        self, state: Fitted, query: Descriptors, training: Training | None = None
+    ) -> Scores:
+        check_episode(state, query)
+        pool, real = lax.collapse(state.tokens.unit, 1, 3), lax.collapse(state.mask, 1, 3)
+        similarity = jnp.einsum("njc,qpc->njqp", pool, query.unit)
         similarity = jnp.where(real[..., None, None], similarity, BELOW_ANY_COSINE)
         # A class with fewer descriptors than `neighbours` averages those that it has.
         count = jnp.clip(real.sum(1), 1, self.neighbours)[:, None, None]
         nearest = _sum_of_largest(similarity, count, self.neighbours) / count
-        return Scores(self.scale * nearest.mean(-1).T, {})
+        return Scores(without_absent(self.scale * nearest.mean(-1).T, state.present), {})
 
 
 def _sum_of_largest(x: Array, count: Array, most: int) -> Array:

@@ -1,12 +1,15 @@
 """FEAT (Ye et al., 2020): self-attention adapts the prototypes to each other."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.heads.base import VectorHead, check_episode, cross_entropy
+from fsl_jax.heads.base import VectorHead, check_episode, cross_entropy, without_absent
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
@@ -26,30 +29,40 @@ class SetAttention(nn.Module):
         return nn.LayerNorm(epsilon=1e-5, name="norm")(x + change)
 
 
+class Adapted(NamedTuple):
+    prototypes: Array  # [N, C], after the attention
+    support: Support  # training adapts it again, with dropout
+
+
 class FEAT(VectorHead):
-    temperature: float = 64.0  # divides the squared distances
-    contrastive_weight: float = 0.1
-    dropout: float = 0.5
+    temperature: float = option(64.0, least=1e-6)  # divides the squared distances
+    contrastive_weight: float = option(0.1)
+    dropout: float = option(0.5, most=0.9)
 
     def setup(self) -> None:
         self.adapt = SetAttention(self.dropout)
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        key = None if training is None else training.key
-        prototypes = self.adapt(ops.prototypes(support), jnp.array(True), key)
-        return Scores(-ops.squared_distance(query[:, 0], prototypes) / self.temperature, {})
+    def fit(self, support: Support, key: Array | None = None) -> Adapted:
+        return Adapted(self.adapt(ops.prototypes(support), support.present, key), support)
+
+    def __call__(self, state: Adapted, query: Array, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        if training is not None:
+            state = self.fit(state.support, training.key)
+        logits = -ops.squared_distance(query.mean(1), state.prototypes) / self.temperature
+        return Scores(without_absent(logits, state.support.present), {})
 
     def loss(
-        self, support: Support, query: Array, labels: Array, training: Training
+        self, state: Adapted, query: Array, labels: Array, training: Training
     ) -> tuple[Array, Scores]:
         """Adds the contrastive term: an image is nearest to its own class, adapted on its own."""
-        scores = self(support, query, training)
-        vectors, members, _ = ops.examples(support)
+        scores = self(state, query, training)
+        vectors, members, _ = ops.examples(state.support)
         vectors = jnp.concatenate([vectors, query[:, 0]])
         members = jnp.concatenate([members, nn.one_hot(labels, members.shape[1])])  # [M, N]
         adapted = self.adapt(vectors, members @ members.T > 0, jax.random.fold_in(training.key, 1))
-        centres = members.T @ adapted / members.sum(0)[:, None]
-        log_p = nn.log_softmax(-ops.squared_distance(vectors, centres) / self.temperature)
+        centres = members.T @ adapted / jnp.maximum(members.sum(0), 1)[:, None]
+        logits = -ops.squared_distance(vectors, centres) / self.temperature
+        log_p = nn.log_softmax(without_absent(logits, state.support.present))
         contrastive = -jnp.sum(members * log_p) / members.sum()
         return cross_entropy(scores.logits, labels) + self.contrastive_weight * contrastive, scores

@@ -1,34 +1,50 @@
 """Prototypical Networks (Snell et al., 2017), with soft k-means (Ren et al., 2018)."""
 
+from typing import Any, ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.errors import check_choice
-from fsl_jax.heads.base import VectorHead, check_episode
+from fsl_jax.heads.base import Fitted, VectorHead, check_episode, without_absent
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
 class ProtoNet(VectorHead):
-    metric: str = "euclidean"  # or "cosine"
-    scale: float = 1.0
+    calibrated: ClassVar[bool] = True
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        return Scores(self._logits(query[:, 0], ops.prototypes(support)), {})
+    metric: str = option("euclidean", choices=("euclidean", "cosine"))
+    scale: float = option(1.0)
+
+    def fit(self, support: Support) -> Fitted:
+        """Each class's prototype, as its only example."""
+        return Fitted(ops.prototypes(support)[:, None, None], support.present[:, None, None])
+
+    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        return Scores(self._logits(query[:, 0], state), {})
 
     def recruit(self, support: Support, unlabeled: Array) -> Support:
         """One step of soft k-means. The refined prototypes become the support."""
         vectors, labels, _ = ops.examples(support)
         unlabeled = unlabeled.mean(1)
-        soft_labels = jax.nn.softmax(self._logits(unlabeled, ops.prototypes(support)))
+        soft_labels = jax.nn.softmax(self._logits(unlabeled, support))
         weights = jnp.concatenate([labels, soft_labels]).T  # [N, NS + U]
-        refined = weights @ jnp.concatenate([vectors, unlabeled]) / weights.sum(1, keepdims=True)
-        return Support.full(refined[:, None, None])
+        weights /= jnp.maximum(weights.sum(1, keepdims=True), 1)
+        refined = weights @ jnp.concatenate([vectors, unlabeled])
+        return Support(refined[:, None, None], support.present[:, None, None])
 
-    def _logits(self, vectors: Array, prototypes: Array) -> Array:
-        check_choice("head.metric", self.metric, ("euclidean", "cosine"))
+    @classmethod
+    def untrained_options(cls, channels: int) -> dict[str, Any]:
+        """Features that never trained for Euclidean distances do better with cosines."""
+        return {"metric": "cosine", "scale": 20.0}
+
+    def _logits(self, vectors: Array, support: Support) -> Array:
+        prototypes = ops.prototypes(support)
         if self.metric == "cosine":
-            return self.scale * ops.cosine(vectors, prototypes)
-        return -self.scale * ops.squared_distance(vectors, prototypes)
+            similarity = ops.cosine(vectors, prototypes)
+        else:
+            similarity = -ops.squared_distance(vectors, prototypes)
+        return without_absent(self.scale * similarity, support.present)

@@ -1,7 +1,7 @@
 """Relation Network (Sung et al., 2018): a small network scores each pair of feature maps."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,18 +9,31 @@ import numpy as np
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Head, check_episode, cross_entropy
+from fsl_jax.heads.base import Head, check_episode, cross_entropy, without_absent
 from fsl_jax.layers import BatchNorm
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 POOLED_SIDE = 5  # between the two convolutions, so that maps of any size fit
 
 
+class Halves(NamedTuple):
+    """An image's term in the first convolution. Each is [..., P, width]."""
+
+    as_class: Array
+    as_query: Array
+
+
+class Classes(NamedTuple):
+    maps: Array  # [N, P, width], the mean of each class's halves
+    present: Array  # [N]
+
+
 class Relation(Head):
     feature_kinds: ClassVar[tuple[str, ...]] = ("map",)
 
-    width: int = 64
-    hidden_width: int = 8
+    width: int = option(64, 1, 65_536)
+    hidden_width: int = option(8, 1, 65_536)
     squared_error: bool = True  # the paper's loss; False is cross-entropy
 
     def setup(self) -> None:
@@ -29,28 +42,29 @@ class Relation(Head):
         self.bn1, self.bn2 = BatchNorm(), BatchNorm()
         self.fc1, self.fc2 = nn.Dense(self.hidden_width), nn.Dense(1)
 
-    def prepare(self, tokens: Array) -> Array:
-        """An image's term in the first convolution as a class, and beside it as a query.
+    def prepare(self, tokens: Array) -> Halves:
+        """Convolving two stacked maps is the sum of a convolution of each, so none are stacked."""
+        convolved = self.conv1(_square(tokens)).reshape(*tokens.shape[:-1], -1)
+        return Halves(*jnp.split(convolved, 2, -1))
 
-        Convolving two stacked maps is the sum of a convolution of each, so no pair is stacked.
-        """
-        return self.conv1(_square(tokens)).reshape(*tokens.shape[:-1], -1)
+    def fit(self, support: Support) -> Classes:
+        return Classes(ops.masked_mean(support.tokens.as_class, support.mask, 1), support.present)
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        pairs = ops.class_maps(support)[..., : self.width] + query[:, None, :, self.width :]
+    def __call__(self, state: Classes, query: Halves, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        pairs = state.maps + query.as_query[:, None]
         x = _adaptive_max_pool(nn.relu(self.bn1(_square(pairs), training)))
         x = nn.relu(self.bn2(self.conv2(x), training)).max((2, 3))
-        return Scores(self.fc2(nn.relu(self.fc1(x)))[..., 0], {})
+        return Scores(without_absent(self.fc2(nn.relu(self.fc1(x)))[..., 0], state.present), {})
 
     def loss(
-        self, support: Support, query: Array, labels: Array, training: Training
+        self, state: Classes, query: Halves, labels: Array, training: Training
     ) -> tuple[Array, Scores]:
-        scores = self(support, query, training)
+        scores = self(state, query, training)
         if not self.squared_error:
             return cross_entropy(scores.logits, labels), scores
-        errors = nn.sigmoid(scores.logits) - nn.one_hot(labels, len(support.tokens))
-        return jnp.mean(errors**2), scores
+        errors = nn.sigmoid(scores.logits) - nn.one_hot(labels, len(state.maps))
+        return jnp.mean(errors**2, where=state.present), scores
 
 
 def _square(tokens: Array) -> Array:

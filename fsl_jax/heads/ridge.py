@@ -1,33 +1,56 @@
 """Ridge regression onto one-hot labels: R2D2 (Bertinetto et al., 2019)."""
 
 from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
+import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy import linalg
 
 from fsl_jax import ops
-from fsl_jax.heads.base import UnitHead, check_episode
+from fsl_jax.heads.base import VectorHead, check_episode, unit_support, without_absent
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
-class Ridge(UnitHead):
-    penalty: float = 1.0  # on the squared norm of the kernel
-    scale: float = 10.0
+class Linear(NamedTuple):
+    """The classifier that a support gives."""
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        centre, kernel = self.fit(support)
-        return Scores(self.scale * (query[:, 0] - centre) @ kernel, {})
+    centre: Array  # [C]; stands in for an unpenalised bias
+    kernel: Array  # [C, N]
+    present: Array  # [N]
 
-    def fit(self, support: Support) -> tuple[Array, Array]:
-        """The centre [C] and kernel [C, N] of the linear classifier. No query enters them."""
-        vectors, labels, _ = ops.examples(support)
+
+class Ridge(VectorHead):
+    """On unit vectors."""
+
+    calibrated: ClassVar[bool] = True
+
+    penalty: float = option(1.0, least=1e-4)  # on the squared norm of the kernel
+    scale: float = option(10.0)
+
+    def fit(self, support: Support) -> Linear:
+        vectors, labels, _ = ops.examples(unit_support(support))
         # Every class weighs the same in all, however many examples it has.
         shots = labels.sum(0)
-        weights = labels @ (shots.mean() / jnp.maximum(shots, 1))
-        centre = weights @ vectors / weights.sum()  # stands in for an unpenalised bias
-        return centre, self._kernel(vectors - centre, labels, weights)
+        weights = labels @ (shots.mean(where=support.present) / jnp.maximum(shots, 1))
+        centre = weights @ vectors / weights.sum()
+        return Linear(centre, self._kernel(vectors - centre, labels, weights), support.present)
+
+    def __call__(self, state: Linear, query: Array, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        logits = self.scale * (ops.normalize(query.mean(1)) - state.centre) @ state.kernel
+        return Scores(without_absent(logits, state.present), {})
+
+    @nn.nowrap
+    def measured_scale(self, shots: float) -> float | None:
+        """Ridge regression shrinks its outputs more, the fewer the shots.
+
+        The law is fitted to DINOv2 on the validation classes of CIFAR-FS, where it hardly depends
+        on the number of classes.
+        """
+        return 36 * min(shots, 30) ** -0.35 / self.scale
 
     def _kernel(self, vectors: Array, labels: Array, weights: Array) -> Array:
         return regression(vectors, weights, self.penalty)[0] @ labels

@@ -5,16 +5,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from fsl_jax import inference, testing
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset, Split
-from fsl_jax.evaluate import Protocol, predictions
-from fsl_jax.inference import Bound
-from fsl_jax.model import Model
-from fsl_jax.types import Weights
+from fsl_jax.evaluation import inference
+from fsl_jax.evaluation.episodes import Protocol, predictions
+from fsl_jax.model.network import Network
+from fsl_jax.types import Bound, Prepared
 
 IMAGES, MOST_PER_CLASS = 4000, 100  # enough for pictures, and quick to embed
 MISTAKES, MISTAKES_PER_CLASS = 12, 2
@@ -27,8 +25,8 @@ class Sample(NamedTuple):
     head: Bound
     split: Split
     task: Task  # the run's first, with balanced queries and no unlabelled images
-    vectors: np.ndarray  # [rows, C], each image's mean token
-    prepared: np.ndarray  # [rows, P, C]
+    tokens: np.ndarray  # [rows, P, C]
+    prepared: Prepared  # the head's, of each row
 
 
 class Mistake(NamedTuple):
@@ -61,19 +59,20 @@ class Errors(NamedTuple):
         return [(true, predicted) for true, predicted in pairs[order].tolist()]
 
 
-def embed_sample(config: ConfigDict, model: Model, weights: Weights, dataset: Dataset) -> Sample:
-    options, whole = config.eval, dataset.splits[config.eval.split]
+def embed_sample(network: Network, dataset: Dataset) -> Sample:
+    options = network.settings.eval
+    whole = dataset.splits[options.split]
     task = Task(options.ways, options.shots[0], options.queries)
     enough = max(min(IMAGES // len(whole.classes), MOST_PER_CLASS), task.labeled_needed)
     per_class = options.images_per_class or enough
-    testing.check(dataset, whole.name, Protocol((task,), 1, images_per_class=per_class))
+    Protocol((task,), 1, images_per_class=per_class).check(whole)
     counts = np.minimum(whole.counts, per_class)
-    split = Split(whole.name, whole.images[whole.head(per_class)], whole.classes, counts)
+    split = Split(whole.name, whole.images[whole.first_rows(per_class)], whole.classes, counts)
 
-    encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    head = inference.with_training_mean(encoder, head, dataset.splits["train"].images)
+    encoder = network.encoder
+    head = inference.with_training_mean(encoder, network.head, dataset.splits["train"].images)
     tokens, prepared = inference.embed(encoder, [None, head], split.images)
-    return Sample(encoder, head, split, task, tokens.mean(1, dtype=np.float32), prepared)
+    return Sample(encoder, head, split, task, tokens, prepared)
 
 
 def count_errors(sample: Sample, episodes: int, seed: int) -> Errors:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-if TYPE_CHECKING:
-    from fsl_jax.features import Encoder
+from fsl_jax.heads.base import Figure
+from fsl_jax.model.encoder import Encoder
 
 SIDE = 192  # small images are enlarged to this, so that lines on them can be thin
 DIMMED = 0.35  # the brightness of what no kept patch covers
@@ -19,23 +19,23 @@ Grids = tuple[int, ...]
 
 
 def overlay(
-    image: Picture, extras: Mapping[str, Any], encoder: "Encoder", label: int
+    image: Picture, extras: Mapping[str, Any], encoder: Encoder, label: int
 ) -> Image.Image | None:
     """One query's kept patches (SSFormers), or its attention for the class `label` (CAN).
 
     `image` is what the encoder saw, and `extras` is this query's slice of `Scores.extras`.
     Other heads have nothing to show, and give None.
     """
-    if "kept" in extras:
-        kept = np.asarray(extras["kept"])
+    if Figure.PATCHES.value in extras:
+        kept = np.asarray(extras[Figure.PATCHES.value])
         return dim_dropped(image, kept, grids_of(encoder, len(kept)))
-    if "query_attention" in extras:
-        attention = np.asarray(extras["query_attention"])[label]
+    if Figure.CROSS_ATTENTION.value in extras:
+        attention = np.asarray(extras[Figure.CROSS_ATTENTION.value])[label]
         return heat_map(image, attention, grids_of(encoder, len(attention)))
     return None
 
 
-def grids_of(encoder: "Encoder", positions: int) -> Grids:
+def grids_of(encoder: Encoder, positions: int) -> Grids:
     """The square grids whose cells, row by row and grid after grid, are an image's tokens."""
     return tuple(encoder.grids) if encoder.kind == "pyramid" else (math.isqrt(positions),)
 

@@ -48,7 +48,8 @@ def curves(stages: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
     ):
         # Pre-training is validated among all the validation classes at once.
         validation = "validation" + ", many-way 1-shot" * (stage == "pretrain")
-        series = [(left, name, name.replace("_", " ")) for name in points[0] if "loss" in name]
+        losses = [name for name in points[-1] if name.endswith("loss")]
+        series = [(left, name, name.replace("_", " ")) for name in losses]
         series += [(right, "accuracy", "training"), (right, "validation", validation)]
         for axes, name, label in series:
             if values := [(point["step"], point[name]) for point in points if name in point]:
@@ -57,7 +58,7 @@ def curves(stages: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
         for axes, what in ((left, "loss"), (right, "accuracy (%)")):
             axes.set(title=f"{STAGE_TITLES[stage]}: {what}", xlabel="step", xlim=(0, None))
             axes.grid()
-            if axes is right or len(axes.lines) > 1:
+            if len(axes.lines) > (axes is left):
                 axes.legend()
     return figure
 
@@ -86,7 +87,7 @@ def results(lines: Sequence[Dots]) -> Figure:
 
 def tsne(vectors: np.ndarray, split: Split, seed: int) -> Figure:
     classes = np.sort(np.random.default_rng(seed).permutation(len(split.classes))[:TSNE_CLASSES])
-    rows = split.head(TSNE_IMAGES)
+    rows = split.first_rows(TSNE_IMAGES)
     rows = rows[np.isin(split.labels[rows], classes)]
     method = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, init="random", random_state=seed)
     with threadpool_limits(1):  # beside a training run, its threads would spin for minutes

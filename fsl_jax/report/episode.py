@@ -4,8 +4,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from fsl_jax import heads
 from fsl_jax.data import sampling
 from fsl_jax.data.sampling import Task
+from fsl_jax.heads.base import Figure
 from fsl_jax.report import attention
 from fsl_jax.report.analysis import Sample
 from fsl_jax.report.charts import Sheet, Tile
@@ -24,12 +26,12 @@ class Shown:
         rows = episode.rows.reshape(2, task.ways)
         self.names = [split.classes[n] for n in episode.classes[0]]
         self.support_images, self.query_images = split.images[rows]
-        self.support, self.query = sample.prepared[rows]
+        self.support, self.query = sample.tokens[rows]
         self.grids = attention.grids_of(sample.encoder.module, self.query.shape[1])
 
         def score(support: Array, query: Array) -> Scores:
             head = sample.head.module.bind(sample.head.variables)
-            return head(Support.full(support[:, None]), query)
+            return heads.score(head, Support.full(support[:, None]), query)
 
         self._score = jax.jit(score)
         self.logits, self.extras = self.score(self.support, self.query)
@@ -59,12 +61,12 @@ class Shown:
 
 def sheets(sample: Sample, seed: int) -> dict[str, Sheet]:
     """By figure name. A head without attention has none."""
+    if (figure := sample.head.module.drawn_as) is None:
+        return {}
     shown = Shown(sample, seed)
-    if "kept" in shown.extras:
+    if figure is Figure.PATCHES:
         return {"patches": _patches(shown)}
-    if "query_attention" in shown.extras:
-        return {"attention": _cross_attention(shown), "activation": _activation(shown)}
-    return {}
+    return {"attention": _cross_attention(shown), "activation": _activation(shown)}
 
 
 def _patches(shown: Shown) -> Sheet:

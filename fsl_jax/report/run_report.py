@@ -5,20 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
-from ml_collections import ConfigDict
 from PIL import Image
 
-from fsl_jax import compare, published, results
-from fsl_jax import model as models
-from fsl_jax.config import checks, loading, recipes
-from fsl_jax.console import say
+from fsl_jax.config import loading, recipes
+from fsl_jax.config.settings import Settings, stages
 from fsl_jax.data import datasets
 from fsl_jax.data.table import Split
-from fsl_jax.errors import UserError, some
+from fsl_jax.evaluation import compare, published, results
 from fsl_jax.report import analysis, charts, episode, page
 from fsl_jax.report.charts import Dots, Sheet, Tile
 from fsl_jax.report.lettering import figure_style
-from fsl_jax.workdir import Workdir, stages
+from fsl_jax.runtime.console import say
+from fsl_jax.workdir import Workdir
 
 MOST_EPISODES = 2000  # unless the user asks for more
 OPTIONS = (
@@ -35,41 +33,37 @@ MISTAKES_PER_ROW = 6
 
 
 def write(path: str, overrides: Mapping[str, Any]) -> None:
-    if others := [name for name in overrides if name not in OPTIONS]:
-        raise UserError(f"A report does not take {some(others)}. It takes {', '.join(OPTIONS)}.")
     workdir = Workdir(path)
-    config, weights, about = workdir.trained()
-    options = loading.flatten(config)
-    config.eval.episodes = min(config.eval.episodes, MOST_EPISODES)
-    loading.override(config, overrides)
-    checks.check_options(config)
-    dataset, rows = datasets.load(config.data), results.read(workdir)
-    model = models.build(config, len(about["training_classes"]))
-    sample = analysis.embed_sample(config, model, weights, dataset)
-    errors = analysis.count_errors(sample, config.eval.episodes, config.eval.seed)
+    trained = workdir.trained()
+    episodes = {"eval.episodes": min(trained.config.eval.episodes, MOST_EPISODES)}
+    network = trained.network.changed(episodes | dict(overrides), also=OPTIONS)
+    settings, as_trained = network.settings, trained.network.settings
+    dataset, rows = datasets.load(settings.data), results.read(workdir)
+    sample = analysis.embed_sample(network, dataset)
+    errors = analysis.count_errors(sample, settings.eval.episodes, settings.eval.seed)
     split, names = sample.split, sample.split.classes
 
-    sheets = episode.sheets(sample, config.eval.seed)
+    sheets = episode.sheets(sample, settings.eval.seed)
     if errors.mistakes:
         sheets["mistakes"] = _mistakes(errors.mistakes, split)
-    with figure_style([*names, config.method]):
+    with figure_style([*names, settings.method]):
         figures = {name: charts.sheet(sheet) for name, sheet in sheets.items()}
-        if curves := _curves(workdir, config):
+        if curves := _curves(workdir, settings):
             figures["curves"] = charts.curves(curves)
         if lines := _beside_published(rows, dataset.name):
             figures["results"] = charts.results(lines)
-        figures["tsne"] = charts.tsne(sample.vectors, split, config.eval.seed)
+        figures["tsne"] = charts.tsne(sample.tokens.mean(1), split, settings.eval.seed)
         figures["per_class"] = charts.per_class(errors, names)
         figures["confusion"] = charts.confusion(errors, names)
         pictures = {name: _save(workdir, name, figure) for name, figure in figures.items()}
 
     html = page.render(
         "report.html",
-        title=f"{config.method} on {dataset.name}, recipe {config.recipe}",
-        config=config,
-        caveat=recipes.caveat(config),
-        options=options,
-        other_images=dataset.fingerprint != about["fingerprint"],
+        title=f"{settings.method} on {dataset.name}, recipe {settings.recipe}",
+        config=settings,
+        caveat=recipes.caveat(as_trained),
+        options=loading.flatten(trained.config),
+        other_images=dataset.fingerprint != trained.about["fingerprint"],
         tables=_by_episodes(rows),
         published=published.comparisons(dataset.name),
         pictures=pictures,
@@ -83,9 +77,9 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
     say(f"Wrote {workdir.path / 'report.html'}, and its figures in {workdir.path / 'figures'}")
 
 
-def _curves(workdir: Workdir, config: ConfigDict) -> dict[str, list[dict[str, Any]]]:
+def _curves(workdir: Workdir, settings: Settings) -> dict[str, list[dict[str, Any]]]:
     curves = {}
-    for stage in stages(config):
+    for stage in stages(settings):
         with workdir.checkpoints(stage, read_only=True) as checkpoints:
             if (checkpoint := checkpoints.restore()) and checkpoint.about["curve"]:
                 curves[stage] = checkpoint.about["curve"]

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from fsl_jax.config import checks, loading
 from fsl_jax.config.defaults import defaults
 from fsl_jax.errors import UserError, check_choice, some, suggest
-from fsl_jax.model import published_architecture
+from fsl_jax.model.building import published_architecture
 from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
 from fsl_jax.workdir import Workdir
 
@@ -170,12 +170,12 @@ class _Planner:
         }
         config = loading.from_stored(training.config.to_dict())
         loading.override(config, options)
-        checks.check_options(config)
+        checks.settings(config)
         return Job(training.workdir, config, options, training)
 
     def _job(self, run: Run, name: str, config: ConfigDict, after: Job | None) -> Job:
         workdir = Workdir(str(self.root.path / f"{self.dataset}-{self._recipe(run)}" / name))
-        checks.check_options(config)
+        checks.settings(config)
         config.backbone.architecture = published_architecture(config.backbone.name)
         workdir.check(config)
         return Job(workdir, config, {}, after)

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from fsl_jax import compare, experiment, published, results, testing
-from fsl_jax import model as models
-from fsl_jax.console import say
+from fsl_jax import experiment
+from fsl_jax.config import checks
 from fsl_jax.data import datasets
 from fsl_jax.errors import UserError
+from fsl_jax.evaluation import compare, published, results
+from fsl_jax.evaluation.episodes import Protocol
+from fsl_jax.experiment.sizes import check_sizes
+from fsl_jax.model import building
+from fsl_jax.runtime.console import say
 from fsl_jax.sweeps.planning import Job, Step
 from fsl_jax.sweeps.tables import Sweep
 from fsl_jax.workdir import Workdir
@@ -68,15 +72,16 @@ def _check(steps: Sequence[Step]) -> None:
     """A row that cannot run stops the sweep now, and not after the training before it."""
     if not steps:
         return
-    dataset = datasets.load(steps[0].job.config.data)
+    dataset = datasets.load(checks.settings(steps[0].job.config).data)
     for row, job in steps:
         try:
-            models.build(job.config, len(dataset.splits["train"].classes))
+            building.build(checks.settings(job.config), len(dataset.splits["train"].classes))
             for _, config, retest, _ in job.chain():
                 if retest:
-                    testing.check(dataset, config.eval.split, testing.protocol(config))
+                    plan = Protocol.for_test(checks.settings(config))
+                    plan.check(dataset.splits[config.eval.split])
                 else:
-                    experiment.check_sizes(config, dataset)
+                    check_sizes(config, dataset)
         except UserError as error:
             raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
 

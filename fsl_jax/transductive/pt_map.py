@@ -1,15 +1,20 @@
 """PT-MAP (Hu et al., 2021): a power transform, then class means by optimal transport."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fsl_jax import ops
 from fsl_jax.errors import UserError
-from fsl_jax.heads.base import VectorHead, check_episode
-from fsl_jax.transport import sinkhorn
+from fsl_jax.heads.base import Fitted, VectorHead, check_episode, without_absent
+from fsl_jax.ops.transport import sinkhorn
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
+
+
+class Powered(NamedTuple):
+    vectors: Array  # [..., 1, C], of unit length
 
 
 class PTMAP(VectorHead):
@@ -17,28 +22,30 @@ class PTMAP(VectorHead):
 
     transductive: ClassVar[bool] = True
 
-    power: float = 0.5
+    power: float = option(0.5, 0.01, 1)
     centre: bool = True  # the support and the queries, each on its own mean
-    sharpness: float = 10.0  # the paper's lambda
-    steps: int = 20
-    step_size: float = 0.2  # the paper's alpha
-    sinkhorn_steps: int = 5  # in each step, which goes on from the one before
+    sharpness: float = option(10.0, most=50)  # the paper's lambda
+    steps: int = option(20, 1, 100_000)
+    step_size: float = option(0.2, most=1)  # the paper's alpha
+    sinkhorn_steps: int = option(5, 1, 100_000)  # in each step, which goes on from the one before
 
-    def prepare(self, tokens: Array) -> Array:
+    def prepare(self, tokens: Array) -> Powered:
         """The power of the magnitude, so that signed features keep their negative half."""
         x = super().prepare(tokens)
-        return ops.normalize(x * (jnp.abs(x) + 1e-6) ** (self.power - 1))
+        return Powered(ops.normalize(x * (jnp.abs(x) + 1e-6) ** (self.power - 1)))
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        ways, query = len(support.tokens), query[:, 0]
+    def __call__(self, state: Fitted, powered: Powered, training: Training | None = None) -> Scores:
+        check_episode(state, powered)
+        support, query = Support(state.tokens.vectors, state.mask), powered.vectors[:, 0]
+        ways = len(support.tokens)
         if len(query) < ways:
             raise UserError(
                 f"pt_map shares the queries evenly among {ways} classes, and has only "
                 f"{len(query)}. Give it more queries, or choose an inductive head."
             )
         if self.centre:
-            tokens = ops.normalize(support.tokens - ops.prototypes(support).mean(0))
+            centre = ops.masked_mean(ops.prototypes(support), support.present, 0)
+            tokens = ops.normalize(support.tokens - centre)
             support, query = Support(tokens, support.mask), ops.normalize(query - query.mean(0))
         shots = support.mask.sum((1, 2))[:, None]
         return Scores(self._transport(ops.prototypes(support), shots, query), {})
@@ -51,22 +58,24 @@ class PTMAP(VectorHead):
         ways, queries = len(prototypes), len(query)
         points = jnp.concatenate([prototypes, query])
         factors = [points @ points.T] if len(points) < points.shape[1] else [points, points.T]
-        supply, demand = jnp.ones(queries), jnp.full(ways, queries / ways)
+        present = shots[:, 0] > 0
+        supply, demand = jnp.ones(queries), present * queries / present.sum()
         own = jnp.eye(ways, len(points))
 
         def assign(mixture: Array, bias: Array) -> tuple[Array, Array, Array]:
             dots = jnp.linalg.multi_dot([mixture, *factors])  # [N, M]
             # Minus the squared distance, less the query's own norm, which no class changes.
             closeness = 2 * dots[:, ways:] - jnp.sum(dots * mixture, 1, keepdims=True)
-            logits = self.sharpness * closeness + bias[:, None]  # [N, Q]
+            logits = without_absent(self.sharpness * closeness + bias[:, None], present[:, None])
             plan, correction = sinkhorn(logits, supply, demand, self.sinkhorn_steps)
+            correction = jnp.where(present, correction, 0)
             return logits.T + correction, plan, bias + correction
 
         def step(_: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
             mixture, bias = carried
             _, plan, bias = assign(mixture, bias)
             members = jnp.concatenate([shots * jnp.eye(ways), plan], 1)
-            estimate = members / members.sum(1, keepdims=True)
+            estimate = members / jnp.maximum(members.sum(1, keepdims=True), 1)
             return mixture + self.step_size * (estimate - mixture), bias
 
         return assign(*lax.fori_loop(0, self.steps, step, (own, jnp.zeros(ways))))[0]

@@ -8,35 +8,43 @@ import optax
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import UnitHead, check_episode
+from fsl_jax.heads.base import Fitted, VectorHead, check_episode, unit_support, without_absent
+from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 
-class TIM(UnitHead):
+class TIM(VectorHead):
     """Moves the prototypes until the queries' labels are confident, and even over the classes."""
 
     transductive: ClassVar[bool] = True
 
-    steps: int = 50
-    learning_rate: float = 0.01
-    scale: float = 10.0
-    support_weight: float = 0.1  # of the cross-entropy
-    marginal_weight: float = 1.0  # of H(Y), which assumes about equally many queries per class
-    conditional_weight: float = 0.1  # of H(Y | X)
+    steps: int = option(50, 1, 100_000)
+    learning_rate: float = option(0.01)
+    scale: float = option(10.0)
+    support_weight: float = option(0.1)  # of the cross-entropy
+    marginal_weight: float = option(1.0)  # of H(Y), which assumes classes of about equal size
+    conditional_weight: float = option(0.1)  # of H(Y | X)
 
-    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
-        check_episode(support, query)
-        prototypes = self._fit(*lax.stop_gradient((support, query[:, 0])))
-        return Scores(self.scale * query[:, 0] @ ops.normalize(prototypes).T, {})
+    def fit(self, support: Support) -> Fitted:
+        return unit_support(support)
 
-    def _fit(self, support: Support, query: Array) -> Array:
+    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
+        check_episode(state, query)
+        query = ops.normalize(query[:, 0])
+        prototypes = self._moved_prototypes(*lax.stop_gradient((state, query)))
+        logits = self.scale * query @ ops.normalize(prototypes).T
+        return Scores(without_absent(logits, state.present), {})
+
+    def _moved_prototypes(self, support: Support, query: Array) -> Array:
         vectors, labels, _ = ops.examples(support)
-        shares = (labels / jnp.maximum(labels.sum(0), 1)).T / labels.shape[1]  # equal per class
+        present = support.present
+        shares = (labels / jnp.maximum(labels.sum(0), 1)).T / present.sum()  # equal per class
         images, labelled = jnp.concatenate([vectors, query]), len(vectors)
         optimizer = optax.adam(self.learning_rate)
 
         def loss(prototypes: Array) -> Array:
-            log_p = jax.nn.log_softmax(self.scale * ops.normalize(prototypes) @ images.T, 0)
+            logits = self.scale * ops.normalize(prototypes) @ images.T
+            log_p = jax.nn.log_softmax(without_absent(logits, present[:, None]), 0)
             log_q = log_p[:, labelled:]  # [N, Q]
             marginal = jnp.exp(log_q).mean(1)
             return (

@@ -1,0 +1,1 @@
+"""Files in the forms that people have them -> listings of images by class, and pixels."""

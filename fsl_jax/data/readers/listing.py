@@ -1,0 +1,117 @@
+"""What the readers share: the files under `data.path`, and which image is in which class."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsl_jax.data.readers.images import is_image, walk
+from fsl_jax.errors import UserError
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "base", "meta-train"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "meta-val"), "val"),
+    **dict.fromkeys(("test", "testing", "novel", "meta-test"), "test"),
+}
+UNSPLIT = ""  # the key of classes that come with no split
+
+
+class Row(NamedTuple):
+    """An image inside a file that holds many."""
+
+    file: str
+    fetch: Callable[[int], Any]  # gives pixels or encoded bytes
+    number: int
+
+    def __str__(self) -> str:
+        return f"image {self.number} of {self.file}"
+
+
+Classes = dict[str, list[str | Row]]  # a str is the path of an image file
+
+
+@dataclasses.dataclass
+class Listing:
+    splits: dict[str, Classes]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    faults: list[str] = dataclasses.field(default_factory=list)  # images that cannot be had
+
+
+class Found(NamedTuple):
+    """A dataset that a reader has recognised, and not read yet."""
+
+    place: Path
+    form: str
+    read: Callable[[], Listing]
+
+
+class Tree:
+    """The files under `root`, listed once. `scratch` lasts until the images are decoded."""
+
+    def __init__(self, root: Path, scratch: Path) -> None:
+        self.root, self.scratch = root, scratch
+        self.files: dict[Path, list[str]] = {}
+        self.children: dict[Path, list[Path]] = {}
+        for folder, names in walk(root):
+            is_run = folder != root and "config.json" in names and (folder / ".lock").exists()
+            if folder == root or (folder.parent in self.files and not is_run):
+                self.files[folder], self.children[folder] = names, []
+                if folder != root:
+                    self.children[folder.parent].append(folder)
+
+    def own_images(self, folder: Path) -> list[str]:
+        return [f"{folder}/{name}" for name in self.files[folder] if is_image(name)]
+
+    def images(self, folder: Path) -> list[str]:
+        """At any depth."""
+        return self.own_images(folder) + [i for c in self.children[folder] for i in self.images(c)]
+
+    @functools.cached_property
+    def with_images(self) -> set[Path]:
+        """The folders that hold an image at some depth."""
+        holding = set()
+        for folder, names in reversed(self.files.items()):
+            if folder in holding or any(map(is_image, names)):
+                holding |= {folder, folder.parent}
+        return holding
+
+
+def split_of(name: str) -> str | None:
+    return SPLIT_NAMES.get(name.strip().lower().replace("_", "-"))
+
+
+def one_per_split(pairs: Iterable[tuple[str, Path]]) -> dict[str, Path]:
+    chosen: dict[str, Path] = {}
+    for split, path in pairs:
+        if chosen.setdefault(split, path) != path:
+            raise UserError(f"Both {chosen[split]} and {path} are the {split} split. Remove one.")
+    return chosen
+
+
+def group_rows(file: Path, fetch: Callable[[int], Any], labels: Sequence[str]) -> Classes:
+    classes: Classes = {}
+    name = str(file)
+    for number, label in enumerate(labels):
+        classes.setdefault(label, []).append(Row(name, fetch, number))
+    return classes
+
+
+def pool(parts: Iterable[Classes]) -> Classes:
+    classes: Classes = {}
+    for part in parts:
+        for name, images in part.items():
+            classes.setdefault(name, []).extend(images)
+    return classes
+
+
+def check_download(path: Path) -> None:
+    """Recognise what a failed download leaves under the name of a data file."""
+    with path.open("rb") as file:
+        start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
+    if start.startswith(b"<"):
+        raise UserError(f"{path} is a web page: its download failed. Fetch it again in a browser.")
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty.")

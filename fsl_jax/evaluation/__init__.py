@@ -1,0 +1,1 @@
+"""Embedding, test episodes and their intervals, stored results, and comparisons."""

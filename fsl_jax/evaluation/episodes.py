@@ -1,0 +1,175 @@
+"""Cached features -> episodes -> their accuracies."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from fsl_jax.config.settings import Settings
+from fsl_jax.data import sampling
+from fsl_jax.data.feed import Feed, Rows, row_bytes
+from fsl_jax.data.sampling import Episode, Task
+from fsl_jax.data.sizes import check_split
+from fsl_jax.data.table import ClassIndex, Split, class_index
+from fsl_jax.evaluation import inference
+from fsl_jax.heads.base import Head, prepared
+from fsl_jax.runtime import devices, parallel
+from fsl_jax.runtime.console import progress
+from fsl_jax.types import Bound, Support, Variables, positions
+
+CPU_GROUPS, CPU_GROUP_BYTES = 16, 2**22  # groups that stay in the cache ran twice as fast
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """What is tested. Models tested under one protocol see the same episodes."""
+
+    tasks: tuple[Task, ...]
+    episodes: int
+    seed: int = 0
+    images_per_class: int = 0  # 0 is all
+    labeled_fraction: float = 1.0  # support and queries come from this share of each class
+    corruption: str = ""
+    device_gb: float = 0.0
+
+    @classmethod
+    def for_test(cls, settings: Settings) -> "Protocol":
+        test, data = settings.eval, settings.data
+        return cls(
+            test.tasks,
+            test.episodes,
+            test.seed,
+            test.images_per_class,
+            data.labeled_fraction,
+            test.corruption,
+            data.device_gb,
+        )
+
+    @classmethod
+    def for_validation(cls, settings: Settings) -> "Protocol":
+        """The test's tasks, with balanced queries and clean images."""
+        return cls(
+            tuple(dataclasses.replace(task, dirichlet=0.0) for task in settings.eval.tasks),
+            labeled_fraction=settings.data.labeled_fraction,
+            device_gb=settings.data.device_gb,
+            **dataclasses.asdict(settings.validation),
+        )
+
+    def check(self, split: Split) -> None:
+        """Refuse a split that is too small."""
+        for task in sorted(self.tasks, key=lambda task: -task.shots):
+            check_split(split, task, "eval", self.labeled_fraction, self.images_per_class)
+
+
+def evaluate(
+    encoder: Bound,
+    heads: Sequence[Bound],
+    split: Split,
+    protocol: Protocol,
+    self_training: bool = False,
+) -> np.ndarray:
+    """Each episode's accuracy in percent: [heads, tasks, episodes].
+
+    `self_training` applies to the first head; the others are its baselines.
+    """
+    per_class = protocol.images_per_class or split.counts
+    semi_supervised = any(task.unlabeled for task in protocol.tasks)
+    index = class_index(np.minimum(split.counts, per_class), protocol.labeled_fraction)
+    resident_bytes = devices.resident_bytes(protocol.device_gb)
+    # Recruiting reads plain tokens, so with unlabelled images `prepare` runs in the episode.
+    preparing = [None if semi_supervised else head for head in heads]
+    rows = split.first_rows(per_class)
+    tables = inference.embed(
+        encoder, preparing, split.images, rows, protocol.corruption, resident_bytes
+    )
+    accuracies = np.empty((len(heads), len(protocol.tasks), protocol.episodes))
+    for h, head in enumerate(heads):
+        features = Feed(tables.pop(0), resident_bytes)
+        for t, task in enumerate(protocol.tasks):
+            batches = predictions(
+                head,
+                features,
+                index,
+                task,
+                protocol.episodes,
+                protocol.seed,
+                self_training and h == 0,
+            )
+            hits = [(guess == episode.labels).mean(1) for episode, guess in batches]
+            accuracies[h, t] = 100 * np.concatenate(hits)
+    return accuracies
+
+
+def predictions(
+    head: Bound,
+    features: Feed,
+    index: ClassIndex,
+    task: Task,
+    episodes: int,
+    seed: int = 0,
+    self_training: bool = False,
+) -> Iterator[tuple[Episode, np.ndarray]]:
+    """Batches of episodes, each with its queries' predicted labels [E, Q]."""
+    batch = episodes_per_call(features, task, episodes, self_training)
+    run = _predictor(head.module, task, self_training)
+    variables = parallel.replicate(head.variables)
+    stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
+    batches = itertools.islice(stream, math.ceil(episodes / batch))
+    fed = features.map(lambda episode: (episode, features.rows(episode.rows)), batches)
+    dispatched = ((episode, run(variables, rows)) for episode, rows in fed)
+    with progress(f"{task.ways}-way {task.shots}-shot", episodes, "episode") as bar:
+        # Pairing keeps one call in flight while the host reads the one before it.
+        for (episode, guess), _ in itertools.pairwise(itertools.chain(dispatched, [((), ())])):
+            count = min(batch, episodes)
+            yield Episode(*(field[:count] for field in episode)), np.asarray(guess)[:count]
+            episodes -= count
+            bar.update(count)
+
+
+def episodes_per_call(
+    features: Feed, task: Task, episodes: int, self_training: bool = False
+) -> int:
+    """A CPU gets several groups to take in turn, and an accelerator as many as fill it."""
+    size = _episode_bytes(features.row_bytes, features.positions, task, self_training)
+    if devices.on_cpu():
+        group = max(CPU_GROUP_BYTES // size, 1)
+        each = group * min(CPU_GROUPS, math.ceil(episodes / group))
+    else:
+        each = max(devices.working_bytes() // size, 1)
+    return min(each * jax.device_count(), episodes, sampling.BLOCK)
+
+
+def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: bool) -> int:
+    queries = task.ways * task.queries
+    slots = task.shots + queries * self_training
+    gathered = (task.images + self_training * task.ways * queries) * image_bytes
+    return gathered + queries * inference.pairwise_bytes((task.ways, slots, positions))
+
+
+@functools.cache
+def _predictor(head: Head, task: Task, self_training: bool) -> Any:
+    @jax.jit  # so that the two branches below trace it once
+    def predict(variables: Variables, table: Any, rows: Array) -> Array:
+        tokens, query, unlabeled = (Rows(table, part).take() for part in task.unpack(rows))
+        support = Support.full(tokens)
+        if task.unlabeled:
+            bound = head.bind(variables)
+            support, query = prepared(bound, support, unlabeled), bound.prepare(query)
+        scores = inference.score(Bound(head, variables), support, query, self_training)
+        return scores.logits.argmax(-1)
+
+    def run(variables: Variables, rows: Rows) -> Array:
+        episode = functools.partial(predict, variables, rows.table)
+        size = _episode_bytes(row_bytes(rows.table), positions(rows.table, 1), task, self_training)
+        group = min(max(CPU_GROUP_BYTES // size, 1), len(rows.index))
+        in_groups = functools.partial(lax.map, episode, batch_size=group)
+        guesses = lax.platform_dependent(rows.index, cpu=in_groups, default=jax.vmap(episode))
+        return parallel.gather(guesses)
+
+    return parallel.pmap(run)

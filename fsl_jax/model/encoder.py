@@ -1,0 +1,91 @@
+"""Images -> tokens: one vector, the feature map, or SSFormers' patch pyramid."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fsl_jax.backbones import preprocessing_of
+from fsl_jax.errors import UserError
+from fsl_jax.model.patches import patch_pyramid
+from fsl_jax.ops.resample import enlarge, resize
+from fsl_jax.types import Features, Training
+
+
+class Encoder(nn.Module):
+    """Images [B, L, L, 3] with values from 0 to 255 -> float32 tokens [B, P, C]."""
+
+    backbone: nn.Module
+    kind: str = "vector"
+    size: int = 84  # the side of what the backbone sees: the image, or each patch
+    grids: tuple[int, ...] = (4, 2)
+    flip_patches: bool = True  # at random, in training
+    frozen: bool = False  # the backbone keeps its weights and its BatchNorm statistics
+
+    @nn.compact
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
+        chex.assert_shape(images, (None, None, None, 3))
+        pixels = preprocessing_of(self.backbone)
+        if self.enlarges and self.kind != "pyramid" and images.shape[1] < self.size:
+            images = jax.vmap(lambda image: enlarge(image, self.size))(images)
+        x = (images / jnp.float32(255) - jnp.array(pixels.mean)) / jnp.array(pixels.std)
+        if self.kind == "pyramid":
+            x, training = self._cut_patches(x, training)
+        else:
+            x = jax.vmap(lambda image: resize(image, self.size))(x)
+        features = _as_features(self.backbone(x, None if self.frozen else training), x)
+        tokens = features.map if self.kind == "map" else features.vector
+        return tokens.reshape(len(images), -1, tokens.shape[-1])
+
+    def _cut_patches(self, x: Array, training: Training | None) -> tuple[Array, Training | None]:
+        """Each patch goes through the backbone as an image of its own: [BP, size, size, 3]."""
+        cut = jax.vmap(lambda image, key: patch_pyramid(image, key, self.grids, self.size))
+        if training is None:
+            return jax.lax.collapse(cut(x, None), 0, 2), None
+        count = sum(grid * grid for grid in self.grids)
+        keys = jax.vmap(lambda key: jax.random.split(key, 2 + count))(training.key)
+        patches = cut(x, keys[:, 0])
+        if self.flip_patches:
+            flip = jax.vmap(lambda key: jax.random.bernoulli(key, shape=(count, 1, 1, 1)))
+            patches = jnp.where(flip(keys[:, 1]), patches[:, :, :, ::-1], patches)
+        real = None if training.real is None else jnp.repeat(training.real, count)
+        return jax.lax.collapse(patches, 0, 2), training.replace(key=keys[:, 2:].ravel(), real=real)
+
+    @property
+    def dtype(self) -> Any:
+        """That of the backbone's products. A module without the field is taken for float32."""
+        return getattr(self.backbone, "dtype", jnp.float32)
+
+    @property
+    def enlarges(self) -> bool:
+        """Whether small images should arrive at their own size, for the backbone's filter."""
+        return preprocessing_of(self.backbone).filter == "lanczos"
+
+    @nn.nowrap
+    def input_size(self, stored_size: int) -> int:
+        """The side at which augmentation should hand images over, so that none is resized twice."""
+        if self.kind == "pyramid":
+            return stored_size
+        return min(stored_size, self.size) if self.enlarges else self.size
+
+
+def _as_features(result: Array | Features, images: Array) -> Features:
+    """A backbone's result in float32. A plain map's vector is its mean."""
+    feature_map = result.map if isinstance(result, Features) else result
+    shape: tuple[int, ...] = getattr(feature_map, "shape", ())
+    if len(shape) != 4 or shape[0] != len(images):
+        raise UserError(
+            "A backbone must return a map [images, height, width, channels], and this one gave "
+            f"{shape or type(result).__name__} for {images.shape}. Return a vector x as "
+            "x[:, None, None]."
+        )
+    if 0 in shape:
+        raise UserError(
+            f"The backbone leaves no map of {images.shape[1]} pixels. Raise features.size."
+        )
+    feature_map = feature_map.astype(jnp.float32)
+    vector = result.vector if isinstance(result, Features) else feature_map.mean((1, 2))
+    return Features(feature_map, vector.astype(jnp.float32))

@@ -1,0 +1,29 @@
+"""Array operations without parameters. Those named here are the ones that heads are made of."""
+
+from fsl_jax.ops.masked import (
+    VERY_NEGATIVE,
+    class_maps,
+    examples,
+    masked_mean,
+    masked_softmax,
+    prototypes,
+)
+from fsl_jax.ops.neighbours import best_claims, mutual_neighbours, top1
+from fsl_jax.ops.similarity import cosine, inverse_norm, normalize, paired_cosine, squared_distance
+
+__all__ = [
+    "VERY_NEGATIVE",
+    "best_claims",
+    "class_maps",
+    "cosine",
+    "examples",
+    "inverse_norm",
+    "masked_mean",
+    "masked_softmax",
+    "mutual_neighbours",
+    "normalize",
+    "paired_cosine",
+    "prototypes",
+    "squared_distance",
+    "top1",
+]

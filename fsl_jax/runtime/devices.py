@@ -1,0 +1,29 @@
+"""How much work and data to give the devices.
+
+These are decisions of the host. Code that is traced branches by `lax.platform_dependent` instead,
+so that one program is right for whichever device it is compiled for.
+"""
+
+import jax
+
+CPU_WORKING_BYTES, ACCELERATOR_WORKING_BYTES = 2**24, 2**30
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def working_bytes() -> int:
+    """How much one call should touch: a CPU is fastest in its cache, an accelerator when full."""
+    return CPU_WORKING_BYTES if on_cpu() else ACCELERATOR_WORKING_BYTES
+
+
+def resident_bytes(gigabytes: float) -> float:
+    """The size up to which a table is kept on the device. 0 gigabytes means: by its memory."""
+    if gigabytes:
+        return gigabytes * 1e9
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 6e9) / 4
+
+
+def describe() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"

@@ -1,0 +1,1 @@
+"""Objectives and their terms, optimisers, the step, and the loop."""

@@ -1,0 +1,266 @@
+"""What a stage trains on: how it draws a step's images, and the named terms of its loss."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fsl_jax import options
+from fsl_jax.config.settings import Part, PretrainSettings, StageSettings, TrainSettings
+from fsl_jax.data import sampling
+from fsl_jax.data.table import Split
+from fsl_jax.errors import UserError
+from fsl_jax.model.building import Model
+from fsl_jax.runtime import precision
+from fsl_jax.training.batch import Batch, EpisodeBatch, Metrics, Share, Teacher
+from fsl_jax.training.terms import (
+    AVERAGE,
+    GlobalLoss,
+    MetricLoss,
+    QueryGlobalLoss,
+    RotationLoss,
+    Term,
+)
+from fsl_jax.types import Training, Weights
+
+MODEL_PARTS = ("encoder", "head", "classifier")
+
+
+class Labels(NamedTuple):
+    classes: Any  # [images], the training class of each; -1 for an unlabelled one
+    in_episode: Any = None  # [E, Q], each query's place among its episode's classes
+
+
+Drawn = tuple[np.ndarray, Labels]  # the rows of a step's images, and their labels
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    stage: ClassVar[str]
+
+    whole_model: Model
+    options: StageSettings
+    split: Split
+    labeled_fraction: float = 1.0
+    teachers: Mapping[str, Teacher] = dataclasses.field(default_factory=dict)  # runs, by path
+
+    @property
+    def model(self) -> Model:
+        """As this stage runs it."""
+        return self.whole_model
+
+    @property
+    def images(self) -> int:
+        """How many a step has."""
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The names of the `Weights` that it trains."""
+        encoder = () if self.model.encoder.frozen else ("encoder",)
+        return (*encoder, *self._parts_after_encoder(), *self.terms)
+
+    def draw(self, key: Array, first: int) -> Iterator[Drawn]:
+        """For step `first`, and those after it."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def terms(self) -> dict[str, Term]:
+        """Those that have a weight: the stage's own, then the user's."""
+        terms = self._own_terms()
+        for name, part in self.options.terms.items():
+            section = self._section(name)
+            if name in (*terms, *MODEL_PARTS):
+                raise UserError(f"The name {section} is taken. Give your term another.")
+            terms[name] = term = _built(part, section, Term)
+            if term.teacher == AVERAGE and not self.options.average:
+                raise UserError(
+                    f"{section} reads a moving average of the weights, and the stage keeps none. "
+                    f"Set --config.{self.stage}.average=0.99."
+                )
+        terms = {name: term for name, term in terms.items() if term.weight}
+        if self.options.steps and not terms:
+            raise UserError(f"Every term of the loss under {self.stage} has a weight of 0.")
+        return terms
+
+    @functools.cached_property
+    def augmentations(self) -> list[Callable[[Array, Array], Array]]:
+        """The user's, in the order of their names."""
+        parts = sorted(self.options.augmentations.items())
+        return [_built(part, f"{self.stage}.augmentations.{name}") for name, part in parts]
+
+    def batch(
+        self, weights: Weights, stored: Array, labels: Labels, key: Array, step: Any, axes: Any
+    ) -> Batch:
+        """This device's images as they are `stored`, augmented under the step's `key`."""
+        share, encoder = Share.of(self.images, axes), self.model.encoder
+        keys = jax.random.split(key, 1 + 2 * self.images)
+        augment_keys, encoder_keys = (own[share.rows] for own in jnp.split(keys[1:], 2))
+
+        def augmented(number: int, image: Array, key: Array) -> Array:
+            key = jax.random.fold_in(key, number) if number else key
+            image = self.options.augment(image, key, encoder.input_size(len(image)))
+            for i, augmentation in enumerate(self.augmentations, 1):
+                image = augmentation(image, jax.random.fold_in(key, options.MANY - i))
+            return image
+
+        def view(number: int) -> Array:
+            return jax.vmap(functools.partial(augmented, number))(stored, augment_keys)
+
+        training = Training(encoder_keys, share.real, step, self.options.drop_rate, axes)
+        classes = labels.classes[share.rows]
+        batch = self._batch(labels)(self.model, weights, view, classes, share, keys[0], training)
+        for term in self.terms.values():
+            batch.images = term.transform(batch)
+        return batch
+
+    def loss(self, batch: Batch, teachers: Mapping[str, Weights]) -> Metrics:
+        """The weighted sum as `loss`, and other curves. Each is right as a mean over devices.
+
+        New BatchNorm statistics are left in `batch.weights`.
+        """
+        losses = {}
+        for name, term in self.terms.items():
+            batch.start_term(self._section(name), self._teacher(term, teachers))
+            variables = batch.weights.get(name, {})
+            value, statistics = term.apply(
+                variables,
+                batch,
+                rngs={"dropout": _named(batch.keys[0], name)},
+                mutable="batch_stats",
+            )
+            losses[name] = batch.mean(value)
+            if statistics:
+                batch.weights[name] = {**variables, **statistics}
+        total = jnp.asarray(sum(self.terms[name].weight * loss for name, loss in losses.items()))
+        each = {f"{name}_loss": loss for name, loss in losses.items() if len(losses) > 1}
+        return batch.metrics | each | {"loss": total}
+
+    def init_terms(self, weights: Weights, key: Array) -> Weights:
+        """The first variables of the terms that have any."""
+        if not (terms := {name: term for name, term in self.terms.items() if term.has_variables}):
+            return {}
+
+        def init(weights: Weights, teachers: Any, stored: Array, labels: Labels) -> Weights:
+            batch, found = self.batch(weights, stored, labels, key, 0, ()), {}
+            for name, term in terms.items():
+                teacher = self._teacher(term, teachers | {AVERAGE: weights})
+                batch.start_term(self._section(name), teacher)
+                found[name] = dict(term.init(_named(key, name), batch))
+            return {name: variables for name, variables in found.items() if variables}
+
+        rows, labels = next(self.draw(key, 0))
+        run = jax.jit(precision.exact(init))
+        return run(weights, self.teacher_weights, self.split.images[rows], labels)
+
+    @property
+    def teacher_weights(self) -> dict[str, Weights]:
+        return {name: teacher.weights for name, teacher in self.teachers.items()}
+
+    def _section(self, term: str) -> str:
+        return f"{self.stage}.terms.{term}"
+
+    def _teacher(self, term: Term, weights: Mapping[str, Weights]) -> Teacher | None:
+        """It gives the kind of tokens that the model does in this stage."""
+        if not term.teacher:
+            return None
+        if term.teacher == AVERAGE:
+            return Teacher(self.model, weights[AVERAGE])
+        teacher, own = self.teachers[term.teacher], self.model.encoder
+        encoder = teacher.model.encoder.clone(kind=own.kind, grids=own.grids)
+        model = dataclasses.replace(teacher.model, encoder=encoder)
+        return Teacher(model, weights[term.teacher], teacher.same_classes)
+
+    def _own_terms(self) -> dict[str, Term]:
+        raise NotImplementedError
+
+    def _parts_after_encoder(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _batch(self, labels: Labels) -> Callable[..., Batch]:
+        return Batch
+
+
+class WholeClass(Objective):
+    """Pre-training: classify whole images among all the training classes."""
+
+    stage = "pretrain"
+    options: PretrainSettings
+
+    @property
+    def model(self) -> Model:
+        encoder = self.whole_model.encoder.clone(kind="map" if self.options.dense else "vector")
+        return dataclasses.replace(self.whole_model, encoder=encoder)
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        return self.split.first_rows(self.split.index(self.labeled_fraction).labeled)
+
+    @property
+    def images(self) -> int:
+        return min(self.options.batch, len(self.rows))
+
+    def draw(self, key: Array, first: int) -> Iterator[Drawn]:
+        classes = self.split.labels
+        for rows in sampling.shuffled_batches(key, self.rows, self.images, first):
+            yield rows, Labels(classes[rows])
+
+    def _own_terms(self) -> dict[str, Term]:
+        return {
+            "global": GlobalLoss(
+                self.options.global_weight, smoothing=self.options.label_smoothing
+            ),
+            "rotation": RotationLoss(self.options.rotation_weight),
+        }
+
+    def _parts_after_encoder(self) -> tuple[str, ...]:
+        return ("classifier",)
+
+
+class Episodic(Objective):
+    """The head's loss on episodes, and optionally the global classifier's on their queries."""
+
+    stage = "train"
+    options: TrainSettings
+
+    @property
+    def images(self) -> int:
+        return self.options.episodes_per_step * self.options.task.images
+
+    def draw(self, key: Array, first: int) -> Iterator[Drawn]:
+        count, task = self.options.episodes_per_step, self.options.task
+        index, classes = self.split.index(self.labeled_fraction), self.split.labels
+        labelled = np.arange(task.images) < task.ways * (task.shots + task.queries)
+        for episode in sampling.episodes(key, index, task, count, first * count):
+            known = np.where(labelled, classes[episode.rows], -1)
+            yield episode.rows.ravel(), Labels(known.ravel(), episode.labels)
+
+    def _own_terms(self) -> dict[str, Term]:
+        weight, smoothing = self.options.global_weight, self.options.label_smoothing
+        return {
+            "metric": MetricLoss(self.options.metric_weight),
+            "global": QueryGlobalLoss(weight, smoothing=smoothing),
+        }
+
+    def _parts_after_encoder(self) -> tuple[str, ...]:
+        """Any term but the head's own may use the global classifier."""
+        return ("head",) if set(self.terms) == {"metric"} else ("head", "classifier")
+
+    def _batch(self, labels: Labels) -> Callable[..., Batch]:
+        return functools.partial(EpisodeBatch, self.options.task, labels.in_episode)
+
+
+def _built(part: Part, section: str, base: type | None = None) -> Any:
+    """An instance of the class that `part` names. A function is taken as it is."""
+    options.check(kind := options.imported(part.name, base), part.options, section)
+    return kind(**part.options) if isinstance(kind, type) else kind
+
+
+def _named(key: Array, name: str) -> Array:
+    return jax.random.fold_in(key, zlib.crc32(name.encode()))

@@ -1,0 +1,105 @@
+"""The training step, for every stage and method."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from fsl_jax.data.feed import Feed, Rows
+from fsl_jax.runtime import parallel
+from fsl_jax.training import optimizers
+from fsl_jax.training.batch import Metrics
+from fsl_jax.training.objectives import MODEL_PARTS, Drawn, Labels, Objective
+from fsl_jax.training.terms import AVERAGE
+from fsl_jax.types import Weights
+
+
+class State(NamedTuple):
+    step: Any
+    key: Any  # the stage's; a step's randomness follows from it and the step's number
+    weights: Weights
+    optimizer: Any
+    average: Weights | None  # a moving average of the weights, if the stage keeps one
+
+    @property
+    def candidate(self) -> Weights:
+        """The weights that validation judges."""
+        return self.average or self.weights
+
+
+class Inputs(NamedTuple):
+    """What a step is given on each device, beside the state."""
+
+    rows: Rows
+    labels: Labels
+    teachers: dict[str, Weights]
+
+
+def initial_state(objective: Objective, weights: Weights, key: Array) -> State:
+    """On the host. An earlier stage's terms are left behind, and this one's start afresh."""
+    weights = jax.device_get({part: weights[part] for part in MODEL_PARTS})
+    if objective.options.steps:
+        weights |= jax.device_get(objective.init_terms(weights, key))
+    optimizer = jax.jit(optimizers.optimizer(objective.options).init)(_trained(objective, weights))
+    average = weights if objective.options.average else None
+    return jax.device_get(State(np.int32(0), key, weights, optimizer, average))
+
+
+def batches(objective: Objective, images: Feed, key: Any, first: int) -> Iterator[Inputs]:
+    """The second argument of step `first`, and of those after it."""
+    teachers = parallel.share_whole(objective.teacher_weights)
+
+    def fetch(drawn: Drawn) -> Inputs:
+        rows, labels = drawn
+        return Inputs(images.rows(rows), jax.tree.map(parallel.to_each, labels), teachers)
+
+    sampling_key = jax.random.split(key)[0]
+    return images.map(fetch, objective.draw(sampling_key, first))
+
+
+def make_step(objective: Objective) -> Any:
+    """(state, inputs) -> (state, metrics), pmapped. The old state's buffers are reused."""
+    options, optimizer = objective.options, optimizers.optimizer(objective.options)
+
+    def step(state: State, inputs: Inputs) -> tuple[State, Metrics]:
+        key = jax.random.fold_in(jax.random.split(state.key)[1], state.step)
+        stored, axes, parts = inputs.rows.take(), (parallel.DEVICES,), objective.parts
+
+        def loss(params: dict[str, Any]) -> tuple[Array, Any]:
+            weights = _with(state.weights, "params", params)
+            batch = objective.batch(weights, stored, inputs.labels, key, state.step, axes)
+            metrics = objective.loss(batch, inputs.teachers | {AVERAGE: state.candidate})
+            return metrics["loss"], (metrics, _collection(batch.weights, "batch_stats", parts))
+
+        params = _trained(objective, state.weights)
+        # Our BatchNorm's statistics agree between devices already. Those of Flax's do not.
+        gradients, (metrics, statistics) = parallel.mean(jax.grad(loss, has_aux=True)(params))
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
+        weights = _with(state.weights, "params", optax.apply_updates(params, updates))
+        weights = _with(weights, "batch_stats", statistics)
+
+        average = state.average
+        if average is not None:
+            # The decay starts low, so that the initial weights do not linger in the average.
+            decay = jnp.minimum(options.average, (1 + state.step) / (10 + state.step))
+            average = optax.incremental_update(weights, average, 1 - decay)
+        return State(state.step + 1, state.key, weights, optimizer_state, average), metrics
+
+    return parallel.pmap(step, donate=True)
+
+
+def _trained(objective: Objective, weights: Weights) -> dict[str, Any]:
+    return _collection(weights, "params", objective.parts)
+
+
+def _collection(weights: Weights, name: str, parts: Iterable[str]) -> dict[str, Any]:
+    """One Flax collection of each of these parts that has it."""
+    return {part: weights[part][name] for part in parts if name in weights.get(part, {})}
+
+
+def _with(weights: Weights, name: str, collections: Any) -> Weights:
+    return weights | {part: weights[part] | {name: own} for part, own in collections.items()}

@@ -1,0 +1,98 @@
+"""Loss terms: their contract, and those that come with fsl_jax."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from fsl_jax.data.augment import quarter_turns
+from fsl_jax.options import option
+from fsl_jax.training.batch import Batch, EpisodeBatch
+
+AVERAGE = "average"  # as a `teacher`
+
+
+class Term(nn.Module):
+    """One term of a stage's loss. Its fields are its options, and its parameters are trained.
+
+    Attributes:
+        weight: Its factor in the sum. With 0 it is left out.
+        teacher: What `batch.teacher` is: `average` for the stage's moving average of the weights,
+            or the directory of a finished run.
+    """
+
+    has_variables: ClassVar[bool] = True  # False only saves the time of looking for any
+
+    weight: float = option(1.0)
+    teacher: str = ""
+
+    def __call__(self, batch: Any) -> Array:
+        """A `Batch` -> the loss of each image [B], or one number."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def transform(self, batch: Batch) -> Array:
+        """What `batch.images` becomes, for all the terms. It has no access to parameters."""
+        return batch.images
+
+
+class GlobalLoss(Term):
+    """Cross-entropy among all the training classes, at each position of each image."""
+
+    has_variables: ClassVar[bool] = False
+
+    smoothing: float = 0.0
+
+    def __call__(self, batch: Batch) -> Array:
+        logits = batch.classify(batch.tokens)
+        batch.record("accuracy", 100.0 * (logits.mean(1).argmax(-1) == batch.labels))
+        return _smoothed_cross_entropy(logits, batch.labels, self.smoothing)
+
+
+class RotationLoss(Term):
+    """Turn the images by right angles, and tell by how many (Gidaris et al., 2019)."""
+
+    @nn.compact
+    def __call__(self, batch: Batch) -> Array:
+        vectors = batch.tokens.mean(1)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (vectors.shape[-1], 4))
+        logits = vectors @ kernel + self.param("bias", nn.initializers.zeros, (4,))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, _turns(batch))
+
+    @nn.nowrap
+    def transform(self, batch: Batch) -> Array:
+        return jax.vmap(quarter_turns)(batch.images, _turns(batch))
+
+
+class MetricLoss(Term):
+    """The head's own loss on each episode."""
+
+    has_variables: ClassVar[bool] = False
+
+    def __call__(self, batch: EpisodeBatch) -> Array:
+        return batch.episodes.share.mean(batch.episodes.loss)
+
+
+class QueryGlobalLoss(GlobalLoss):
+    """Eq. 6 of the CAN paper: the global loss on what the head makes of each query."""
+
+    def __call__(self, batch: EpisodeBatch) -> Array:  # type: ignore[override]
+        episodes = batch.episodes
+        logits = batch.classify(episodes.global_tokens)
+        losses = _smoothed_cross_entropy(logits, episodes.classes, self.smoothing)
+        return episodes.share.mean(losses.mean(1))
+
+
+def _smoothed_cross_entropy(logits: Array, classes: Array, smoothing: float) -> Array:
+    """Logits [..., P, classes] and classes [...] -> the mean over positions [...]."""
+    targets = optax.smooth_labels(jax.nn.one_hot(classes[..., None], logits.shape[-1]), smoothing)
+    return optax.softmax_cross_entropy(logits, targets).mean(-1)
+
+
+def _turns(batch: Batch) -> Array:
+    """Half of the images stay upright, as all of the test images will be."""
+    chances = jnp.array([3, 1, 1, 1]) / 6
+    return jax.random.choice(batch.key, 4, (batch.share.total,), p=chances)[batch.share.rows]

@@ -1,0 +1,222 @@
+"""A run's directory: whose it is, and what it holds. docs/runs.md shows the layout.
+
+Every process of a job makes the same calls, and the leader does the work.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from fsl_jax.config import loading
+from fsl_jax.config.settings import stages
+from fsl_jax.data.table import Dataset
+from fsl_jax.errors import UserError, some
+from fsl_jax.model.network import Network
+from fsl_jax.runtime import parallel
+from fsl_jax.types import Weights
+from fsl_jax.workdir import locks
+from fsl_jax.workdir.checkpoint import Checkpoints, unwritable
+
+FORMAT = 2
+FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may change them
+    "checkpoint_every",
+    "data.path",
+    "data.device_gb",
+    "data.skip_unreadable",  # the fingerprint tells whether the images are the same
+    "backbone.remat",
+    "eval.episodes",
+    "eval.split",
+    "eval.images_per_class",
+    "eval.seed",
+    "eval.dirichlet",
+    "eval.self_training",
+    "eval.corruption",
+)
+
+
+class Trained(NamedTuple):
+    """A finished run's model."""
+
+    config: ConfigDict
+    weights: Weights
+    about: dict[str, Any]
+
+    @property
+    def network(self) -> Network:
+        return Network(self.config, self.weights, tuple(self.about["training_classes"]))
+
+
+def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
+    """What config.json and every checkpoint say about their run."""
+    return {
+        "format": FORMAT,
+        "config": config.to_dict(),
+        "fingerprint": dataset.fingerprint,
+        "training_classes": list(dataset.splits["train"].classes),
+    }
+
+
+class Workdir:
+    """A run's directory, local or under gs://.
+
+    Example:
+        config, weights, about = Workdir("runs/mine").trained()
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.in_bucket = "://" in str(path)
+        if self.in_bucket and not str(path).startswith("gs://"):
+            raise UserError(f"A run is kept in a local directory or under gs://, not in {path}.")
+        if self.in_bucket and not find_spec("gcsfs"):
+            raise UserError(f"{path} needs gcsfs: pip install gcsfs")
+        # Orbax needs absolute paths.
+        self.path = epath.Path(path if self.in_bucket else Path(path).expanduser().resolve())
+        self._check_lock: Callable[[], None] = lambda: None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def checkpoints(self, stage: str, read_only: bool = False) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints" / stage, read_only, self._check_lock)
+
+    @contextlib.contextmanager
+    def claim(self, description: dict[str, Any]) -> Iterator[None]:
+        """Take a new directory, or the same run's, and keep other runs out of it."""
+        config = loading.from_stored(description["config"])
+        check_processes_agree(description)
+        self.check(config, description["fingerprint"])  # before even a lock is written
+        with self.lock():
+            self.check(config, description["fingerprint"])
+            self.write("config.json", _json(description))
+            yield
+
+    def check(self, config: ConfigDict, fingerprint: str | None = None) -> ConfigDict | None:
+        """Refuse a directory that holds anything but this run. Returns its config, if it has one.
+
+        A precision of `auto` goes on with whichever the run has.
+        """
+        if (stored := parallel.on_leader(self._owner)) is None:
+            return None
+        there = loading.from_stored(stored["config"], stored["format"])
+        free = (*FREE_OPTIONS, "precision") if config.precision == "auto" else FREE_OPTIONS
+        changes = _changes(there, loading.from_stored(config.to_dict()), free)
+        if not changes and fingerprint not in (None, stored["fingerprint"]):
+            changes = ["its images were others"]
+        if changes:
+            raise UserError(
+                f"{self} holds a different run: {some(changes, 3)}. Choose another --workdir, "
+                "or test that run with `fsl-jax eval`."
+            )
+        return there
+
+    def _owner(self) -> dict[str, Any] | None:
+        """The description of the run that is here. None if the directory is new or empty."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise UserError(f"{self} is a file. Choose a directory for --workdir.")
+        if (self.path / "config.json").exists():
+            return self._description()
+        if names := [p.name for p in self.path.iterdir() if not p.name.startswith(".")]:
+            raise UserError(
+                f"{self} is not a run's directory, and holds {some(sorted(names), 3)}. "
+                "Choose a new or empty --workdir."
+            )
+        return None
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+
+            def acquire() -> None:
+                kind = locks.lease if self.in_bucket else locks.file_lock
+                self._check_lock = held.enter_context(kind(str(self)))
+
+            parallel.on_leader(acquire)
+            yield
+
+    def description(self) -> dict[str, Any]:
+        return parallel.on_leader(self._description)
+
+    def _description(self) -> dict[str, Any]:
+        if not (self.path / "config.json").exists():
+            raise UserError(f"{self} holds no run: there is no config.json in it.")
+        return self.read_json("config.json", "config", "fingerprint")
+
+    def trained(self) -> Trained:
+        """The weights that validation chose in the last stage."""
+        description = self.description()
+        config = loading.from_stored(description["config"], description["format"])
+        stage = stages(config)[-1]
+        with self.checkpoints(stage, read_only=True) as checkpoints:
+            checkpoint = checkpoints.restore()
+        if checkpoint is None or checkpoint.about["step"] < config[stage].steps:
+            raise UserError(f"The run in {self} has not finished. Its own command resumes it.")
+        return Trained(config, checkpoint.best, checkpoint.about)
+
+    def read_json(self, name: str, *fields: str) -> dict[str, Any]:
+        """A file of ours, which must have these fields."""
+        path = self.path / name
+        try:
+            stored = json.loads(path.read_bytes())
+            version = int(stored["format"])
+        except (ValueError, KeyError, TypeError):
+            stored, version = None, 0
+        if version > FORMAT:
+            raise UserError(f"{path} has format {version}. Upgrade fsl_jax to read it.")
+        if stored is None or not stored.keys() >= set(fields):
+            raise UserError(f"{path} is damaged, or was not written by fsl_jax.")
+        return stored
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, _json({"format": FORMAT} | content))
+
+    def write(self, name: str, content: bytes, in_place: bool = False) -> None:
+        """All or nothing, unless `in_place`, which suits a file that a reader keeps open."""
+        parallel.on_leader(lambda: self._write(self.path / name, content, in_place))
+
+    def _write(self, path: epath.Path, content: bytes, in_place: bool) -> None:
+        self._check_lock()
+        try:
+            if self.in_bucket:  # there are no folders, and an object appears whole
+                path.write_bytes(content)
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            written = path if in_place else path.with_name(f".{path.name}.partial")
+            written.write_bytes(content)
+            written.replace(path)
+        except OSError as error:
+            raise unwritable(path, error) from error
+
+
+def _changes(there: ConfigDict, here: ConfigDict, free: tuple[str, ...]) -> list[str]:
+    old, new = loading.flatten(there), loading.flatten(here)
+    return [
+        f"{name} is {old.get(name)!r} there and {new.get(name)!r} here"
+        for name in sorted(new | old, key=lambda name: "." in name)
+        if name not in free and old.get(name) != new.get(name)
+    ]
+
+
+def check_processes_agree(description: dict[str, Any]) -> None:
+    """Processes with other options or images would train on without a sign, or hang."""
+    leaders = parallel.on_leader(lambda: description)
+    there, here = (loading.from_stored(one["config"]) for one in (leaders, description))
+    changes = _changes(there, here, ("data.path",))
+    if leaders["fingerprint"] != description["fingerprint"]:
+        changes.append("the images are others")
+    if changes:
+        raise UserError(
+            f"This process differs from the job's first: {some(changes, 3)}. "
+            "Give all the same command and the same data."
+        )
+
+
+def _json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n"
