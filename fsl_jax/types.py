@@ -23,6 +23,11 @@ Prepared = Any
 """What a head's `prepare` returns: an array, or a pytree of arrays, with the images' axes first."""
 
 
+def with_empty_parts(stored: Weights) -> Weights:
+    """A file has no entry for an encoder or a head that has no variables."""
+    return {"encoder": {}, "head": {}} | stored
+
+
 class Bound(NamedTuple):
     """A module and its variables."""
 

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -14,7 +15,8 @@ from fsl_jax.runtime import devices
 def rounding():
     """Round to bfloat16 the float32 operands of each product that does not ask for more.
 
-    It acts where a product is traced, and so on what is compiled afresh within it.
+    It acts where a product is traced. A TPU's default precision is set too, which JAX's caches are
+    keyed on, so that no trace from outside serves within it, or the other way round.
     """
 
     def rounded(primitive):
@@ -29,7 +31,8 @@ def rounding():
 
         return mock.patch.object(primitive, "bind", imitated)
 
-    with rounded(lax.dot_general_p), rounded(lax.conv_general_dilated_p):
+    as_a_tpu = jax.default_matmul_precision("bfloat16")
+    with as_a_tpu, rounded(lax.dot_general_p), rounded(lax.conv_general_dilated_p):
         yield
 
 

@@ -9,7 +9,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("FSL_JAX_CACHE", str(Path(tempfile.gettempdir(), "fsl_jax_test_cache")))
 os.environ["FSL_JAX_CIFAR_URL"] = "http://127.0.0.1:1/"  # no test may reach the real server
 
-from helpers import train_args
+from helpers import PRETRAINING, reduced_run, train_args
 
 from fsl_jax import runtime
 from fsl_jax.main import main
@@ -31,3 +31,11 @@ def finished_run(tmp_path_factory):
         return runs[method]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A run with one vector per image, and no episodic stage."""
+    workdir = tmp_path_factory.mktemp("pretrained") / "run"
+    reduced_run("simpleshot", workdir, PRETRAINING)
+    return workdir

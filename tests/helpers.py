@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fsl_jax import experiment
+from fsl_jax.config import loading
+
 ROOT = Path(__file__).parents[1]
 TINY = {
     "backbone.widths": "8,8,8,8",
@@ -25,6 +28,31 @@ TINY = {
     "eval.images_per_class": "8",
 }
 FLOAT32 = {"precision": "float32"}  # for comparisons that are closer than bfloat16's rounding
+REDUCED = {
+    "backbone.widths": "16,32,32,32",
+    "features.grids": "2,1",
+    "pretrain.steps": "0",
+    "pretrain.validations": "0",
+    "train.steps": "0",
+    "train.episodes_per_step": "1",
+    "train.validations": "0",
+    "eval.episodes": "100",
+    "eval.shots": "1",
+    "eval.queries": "3",
+    "eval.images_per_class": "4",
+}
+PRETRAINING = {
+    "pretrain.steps": "400",
+    "pretrain.batch": "64",
+    "pretrain.learning_rate": "0.02",
+    "pretrain.augment.min_area": "1",
+}
+
+
+def reduced_run(method, workdir, overrides=None):
+    """A run that is large enough to learn. Returns its accuracy."""
+    config = loading.load(f"configs/{method}.py", REDUCED | (overrides or {}))
+    return experiment.run(config, workdir)[0]["accuracy"]
 
 
 def flags(overrides):

@@ -81,6 +81,10 @@ class Flat(nn.Module):
         return images.mean((1, 2))
 
 
+class Clashing(Net):
+    architecture: str = "wide"
+
+
 class Mixed(Term):
     def __call__(self, batch):
         images, labels = batch.shuffled((batch.images, batch.labels))

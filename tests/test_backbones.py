@@ -48,7 +48,6 @@ def test_remat_changes_nothing_and_bfloat16_little():
 
 @pytest.mark.parametrize("name", BACKBONES)
 def test_forward_and_reverse_derivatives_agree(name):
-    """Learners that adapt the backbone need both, and gradients of gradients under vmap."""
     backbone, rng = BACKBONES[name](widths=(8, 8, 8, 8), pools=2), np.random.default_rng(0)
     images = rng.normal(size=(4, 4, 4, 3)).astype("f")
     shapes = jax.eval_shape(backbone.init, KEYS[0], images)
@@ -62,4 +61,4 @@ def test_forward_and_reverse_derivatives_agree(name):
     _, forward = jax.jit(lambda p: jax.jvp(loss, (p,), (direction,)))(variables["params"])
     reverse = optax.tree.vdot(jax.jit(jax.grad(loss))(variables["params"]), direction)
     assert abs(forward) > 1e-3
-    assert forward == pytest.approx(reverse, rel=1e-3)
+    assert float(forward) == pytest.approx(float(reverse), rel=1e-3)

@@ -177,7 +177,7 @@ def test_damaged_newer_and_foreign_files_are_refused(fitted, weights, tmp_path, 
     with pytest.raises(UserError, match="is not such an output"):
         fitted.save(weights / "model.safetensors")
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 2)
+        patch.setattr(storage, "FORMAT", storage.FORMAT + 1)
         fitted.save(file := tmp_path / "saved.fsl")
     with pytest.raises(UserError, match="Upgrade fsl_jax"):
         FewShotClassifier.load(file)

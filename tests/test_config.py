@@ -71,7 +71,8 @@ def test_a_schedule_keeps_its_shape_at_any_length():
 
 
 def test_every_option_is_documented():
-    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "heads.md"))
+    documented = set(re.findall(r"`([\w.]+)`", pages))
     for name in loading.flatten(defaults("ssformers")) | loading.flatten(defaults("can")):
         assert {name, re.sub(r"^(pre)?train\.", "", name)} & documented, name
 

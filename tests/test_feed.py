@@ -30,7 +30,7 @@ def test_a_streamed_run_equals_a_resident_one(finished_run, tmp_path, monkeypatc
     monkeypatch.setattr(inference, "_table", lambda *a: tables.append(make_table(*a)) or tables[-1])
     assert main(train_args("ssformers", streamed, {"data.device_gb": 1e-6})) == 0
     assert {feed.streams for feed in feeds} == {True}
-    assert {type(table) for table in tables} == {np.memmap}
+    assert {type(table) for table in jax.tree.leaves(tables)} == {np.memmap}
 
     jax.tree.map(np.testing.assert_array_equal, *(run.trained()[1] for run in (resident, streamed)))
     first, second = (results.accuracies(run, results.read(run)[0]) for run in (resident, streamed))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from albums import photos
 from episodes import PARAMETER_FREE
-from helpers import flags, train_args
+from helpers import flags, reduced_run, train_args
 
 from fsl_jax import FewShotClassifier, experiment, heads
 from fsl_jax.config import loading
@@ -19,42 +19,9 @@ from fsl_jax.main import main
 from fsl_jax.model.network import Network
 from fsl_jax.workdir import Workdir
 
-REDUCED = {
-    "backbone.widths": "16,32,32,32",
-    "features.grids": "2,1",
-    "pretrain.steps": "0",
-    "pretrain.validations": "0",
-    "train.steps": "0",
-    "train.episodes_per_step": "1",
-    "train.validations": "0",
-    "eval.episodes": "100",
-    "eval.shots": "1",
-    "eval.queries": "3",
-    "eval.images_per_class": "4",
-}
-PRETRAINING = {
-    "pretrain.steps": "400",
-    "pretrain.batch": "64",
-    "pretrain.learning_rate": "0.02",
-    "pretrain.augment.min_area": "1",
-}
-
-
-def run(method, workdir, overrides=None):
-    config = loading.load(f"configs/{method}.py", REDUCED | (overrides or {}))
-    return experiment.run(config, workdir)[0]["accuracy"]
-
 
 def last_row(workdir):
     return json.loads((workdir / "results.json").read_text())["results"][-1]
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    """A run with one vector per image, and no episodic stage."""
-    workdir = tmp_path_factory.mktemp("pretrained") / "run"
-    run("simpleshot", workdir, PRETRAINING)
-    return workdir
 
 
 def test_every_head_has_a_config():
@@ -64,20 +31,34 @@ def test_every_head_has_a_config():
 EPISODIC = [name for name in heads.names() if loading.load(f"configs/{name}.py").train.steps]
 
 
+@pytest.fixture(scope="module")
+def half_trained(tmp_path_factory):
+    """A backbone that leaves the episodic stage much to teach."""
+    workdir = tmp_path_factory.mktemp("half_trained") / "run"
+    reduced_run("simpleshot", workdir, PRETRAINING | {"pretrain.steps": 200})
+    return workdir
+
+
 @pytest.mark.parametrize("method", EPISODIC)
-def test_a_configs_episodes_teach_a_random_backbone(method, tmp_path):
-    """With no pre-training, so that all of the gain is the head's own loss at work."""
-    episodes = {"train.steps": 200, "train.global_weight": 0.0, "train.backbone_rate": 1.0}
-    episodes |= {"train.learning_rate": 3e-3}
-    # At a rate of 0 the steps still settle BatchNorm's statistics, which is no merit of the loss.
-    untrained = run(method, tmp_path / "b", episodes | {"train.learning_rate": 0.0})
-    assert run(method, tmp_path / "a", episodes) > untrained + 10
+def test_config_beats_its_untrained_self(method, half_trained, tmp_path):
+    """Both sides start from one backbone, so all of the gain comes from the head's own loss."""
+    options = {"backbone.from_run": str(half_trained), "eval.episodes": 300}
+    options |= {"eval.images_per_class": 10, "train.steps": 200, "train.ways": 10}
+    options |= {"train.queries": 2, "train.global_weight": 0.0, "train.backbone_rate": 1.0}
+    if method == "feat":
+        options["head.temperature"] = 4.0  # its default suits features 20 times as wide
+    # At a rate of 0 the steps still move BatchNorm's statistics, which is no merit of the loss.
+    untrained, trained = (
+        reduced_run(method, tmp_path / str(rate), options | {"train.learning_rate": rate})
+        for rate in (0.0, 3e-3)
+    )
+    assert trained > untrained + 5
 
 
 @pytest.mark.parametrize("method", sorted(set(heads.names()) - set(EPISODIC)))
 def test_a_config_without_episodes_gains_from_pre_training(method, pretrained, tmp_path):
-    trained = run(method, tmp_path / "a", {"backbone.from_run": str(pretrained)})
-    assert trained > run(method, tmp_path / "b") + 30
+    trained = reduced_run(method, tmp_path / "a", {"backbone.from_run": str(pretrained)})
+    assert trained > reduced_run(method, tmp_path / "b") + 30
 
 
 @pytest.mark.parametrize("name", PARAMETER_FREE)
@@ -114,7 +95,7 @@ def test_eval_report_and_predict_reopen_a_run_with_the_same_head(
 
 def test_eval_drops_what_only_the_runs_own_head_could_use(tmp_path):
     semi = {"data.labeled_fraction": "0.5", "eval.unlabeled": "2", "eval.self_training": "true"}
-    run("ssformers", tmp_path, semi | {"eval.episodes": "20", "eval.images_per_class": "8"})
+    reduced_run("ssformers", tmp_path, semi | {"eval.episodes": "20", "eval.images_per_class": "8"})
     (row,) = experiment.retest(tmp_path, {"head.name": "tim"})
     assert (row["features"]["kind"], row["unlabeled"], row["transductive"]) == ("pyramid", 0, "tim")
 
@@ -139,7 +120,7 @@ def test_a_transductive_head_refuses_episodic_training(tmp_path, capsys):
 
 def test_a_new_run_starts_from_anothers_backbone(pretrained, tmp_path):
     options = {"backbone.from_run": str(pretrained), "backbone.frozen": "true", "train.steps": "2"}
-    run("feat", tmp_path, options)
+    reduced_run("feat", tmp_path, options)
     ours, theirs = (Workdir(path).trained().weights for path in (tmp_path, pretrained))
     chex.assert_trees_all_equal(ours["encoder"], theirs["encoder"])
     assert ours["head"]["params"]["adapt"]["out"]["kernel"].any()

@@ -85,8 +85,8 @@ def test_transduction_beats_prototypes_where_the_queries_cluster(name):
     tokens, query, labels = map(np.stack, zip(*drawn, strict=True))
 
     def accuracy(head):
-        score = jax.vmap(lambda *episode: heads.score(head, *episode).logits)
-        return np.mean(jax.jit(score)(Support.full(tokens), query).argmax(-1) == labels)
+        score = jax.vmap(lambda own, query: heads.score(head, Support.full(own), query).logits)
+        return np.mean(jax.jit(score)(tokens, query).argmax(-1) == labels)
 
     assert (
         accuracy(heads.build(name).bind({})) > accuracy(heads.build("simpleshot").bind({})) + 0.05

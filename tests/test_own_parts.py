@@ -9,7 +9,7 @@ import on_devices
 import own_parts
 import pytest
 from albums import photos, write_dinov2
-from helpers import ROOT, TINY, flags, train_args
+from helpers import PRETRAINING, ROOT, TINY, flags, reduced_run, train_args
 
 from fsl_jax import FewShotClassifier, experiment
 from fsl_jax.config import checks, loading, recipes
@@ -67,6 +67,14 @@ def test_a_backbone_gets_the_pixels_that_it_asks_for(named_in, tmp_path):
     np.testing.assert_allclose(tokens, np.tile([2, 1, 0.5], (1, 12 * 12, 1)), rtol=1e-5)
 
 
+def test_a_backbone_without_parameters_is_stored_and_opened(tmp_path):
+    options = QUICK | {"backbone.name": "own_parts:Pixels", "train.steps": 0, "pretrain.steps": 0}
+    assert main(train_args("protonet", tmp_path / "run", options)) == 0
+    red, blue = np.uint8([200, 0, 0]) * np.ones((9, 9, 1), np.uint8), np.zeros((9, 9, 3), np.uint8)
+    FewShotClassifier(tmp_path / "run").fit([red, blue], [0, 1]).save(tmp_path / "saved.fsl")
+    assert FewShotClassifier.load(tmp_path / "saved.fsl").predict([blue, red]).tolist() == [1, 0]
+
+
 def test_a_config_file_sets_a_backbones_fields(tmp_path):
     file = config_file(tmp_path, "config.backbone.update(name='own_parts:Net', width=5)")
     config = loading.load(file, {"backbone.kernel_size": "1"})
@@ -79,7 +87,10 @@ def test_a_config_file_sets_a_backbones_fields(tmp_path):
 def test_the_other_backbones_train(name, tmp_path):
     options = {"backbone.name": name, "pretrain.drop_rate": 0.1, "backbone.remat": True}
     assert main(train_args("protonet", tmp_path, PRETRAIN_ONLY | options)) == 0
-    assert rows(tmp_path)[0]["accuracy"] > 25
+    trained = Workdir(tmp_path).trained().weights["encoder"]["params"]
+    biases = [x for path, x in jax.tree.leaves_with_path(trained) if path[-1].key == "bias"]
+    assert len(biases) > 16
+    assert all(bias.any() for bias in biases)  # each started at zero, so a gradient has reached it
 
 
 @pytest.mark.parametrize(
@@ -88,6 +99,7 @@ def test_the_other_backbones_train(name, tmp_path):
         ({"backbone.name": "nowhere:Net"}, "Is it on PYTHONPATH?"),
         ({"backbone.name": "own_parts:Nett"}, "Did you mean Net?"),
         ({"backbone.name": "own_parts:blank"}, "not a subclass of flax"),
+        ({"backbone.name": "own_parts:Clashing"}, "Rename that field"),
         ({"backbone.name": "own_parts:Flat"}, "must return a map"),
         ({"backbone.name": "own_parts:Net", "backbone.pools": 4}, "Raise features.size"),
         ({"backbone.name": "own_parts:Net", "backbone.widht": 4}, "Did you mean backbone.width?"),
@@ -176,20 +188,12 @@ def test_a_term_owns_parameters_sees_two_views_and_reads_a_teacher(stage, tmp_pa
     assert main(["report", f"--workdir={tmp_path / 'run'}"]) == 0
 
 
-def test_a_finished_run_teaches_without_labels(tmp_path):
-    longer = PRETRAIN_ONLY | {"pretrain.steps": 150, "pretrain.learning_rate": 0.2}
-    longer |= {"pretrain.batch": 64, "pretrain.augment.min_area": 1.0, "eval.episodes": 100}
-    assert main(train_args("protonet", tmp_path / "teacher", longer)) == 0
-    term = {"name": "own_parts:Distil", "teacher": tmp_path / "teacher"}
-    options = longer | {f"pretrain.terms.distil.{key}": value for key, value in term.items()}
-    options |= {"pretrain.global_weight": 0, "seed": 1, "backbone.widths": "8,8,8,12"}
-    assert main(train_args("protonet", tmp_path / "pupil", options)) == 0
-    assert (
-        main(train_args("protonet", tmp_path / "idle", options | {"pretrain.learning_rate": 0}))
-        == 0
-    )
-    assert rows(tmp_path / "pupil")[0]["accuracy"] > rows(tmp_path / "idle")[0]["accuracy"] + 5
-    assert main(["report", f"--workdir={tmp_path / 'pupil'}"]) == 0  # a curve without accuracy
+def test_a_finished_run_teaches_without_labels(pretrained, tmp_path):
+    term = {"name": "own_parts:Distil", "teacher": pretrained}
+    options = {f"pretrain.terms.distil.{key}": value for key, value in term.items()}
+    options |= {"pretrain.global_weight": 0, "seed": 1, "backbone.widths": "16,32,32,24"}
+    assert reduced_run("protonet", tmp_path, PRETRAINING | options) > 50  # chance is 20
+    assert main(["report", f"--workdir={tmp_path}"]) == 0  # from a curve without accuracy
 
 
 def test_views_differ_and_unlabelled_images_have_no_label():

@@ -27,6 +27,7 @@ from fsl_jax.ops.resample import enlarge, resize
 from fsl_jax.runtime import devices, parallel, precision
 from fsl_jax.training import step
 from fsl_jax.types import Bound, Support
+from fsl_jax.workdir import Workdir
 
 KEY = jax.random.key(0)
 RESAMPLING = {
@@ -92,7 +93,6 @@ def test_float32_means_float32_on_a_tpu_for_a_users_layers_too():
 
 def test_the_classifier_is_exact_under_rounding(tmp_path):
     def probabilities():
-        jax.clear_caches()
         classifier = FewShotClassifier(write_dinov2(tmp_path), "logistic", SMALL | FLOAT32)
         return classifier.fit(*photos([3, 3, 3], noise=200)).predict_proba(photos([2, 2], 9)[0])
 
@@ -133,24 +133,27 @@ def test_an_accelerators_batches_give_each_episode_the_same_accuracy(monkeypatch
         episodes, "episodes_per_call", lambda *a: calls.append(size(*a)) or calls[-1]
     )
     monkeypatch.setattr(episodes, "CPU_GROUP_BYTES", 2**15)
-    monkeypatch.setattr(devices, "ACCELERATOR_WORKING_BYTES", 2**21)
+    monkeypatch.setattr(devices, "ACCELERATOR_WORKING_BYTES", 2**22)
     protocol = episodes.Protocol((Task(3, 2, 4),), episodes=301)
 
     expected = episodes.evaluate(encoder, [head], SPLIT, protocol, self_training)
     accelerators.take_their_branches(monkeypatch)
     with accelerators.rounding():
         found = episodes.evaluate(encoder, [head], SPLIT, protocol, self_training)
-    assert calls[0] < calls[1] < 301  # several calls each, and a last one that is not full
+    assert calls[0] != calls[1]
+    assert all(1 < size < 301 and 301 % size for size in calls)  # the last call is not full
     assert expected.std() > 0
     np.testing.assert_array_equal(found, expected)
 
 
-def test_a_whole_run_takes_an_accelerators_path(monkeypatch, tmp_path):
+def test_a_whole_run_takes_an_accelerators_path(finished_run, monkeypatch, tmp_path):
+    on_a_cpu = finished_run("ssformers")
     accelerators.take_their_branches(monkeypatch)
     assert main(train_args("ssformers", tmp_path)) == 0
     (row,) = json.loads((tmp_path / "results.json").read_text())["results"]
     assert row["precision"] == "bfloat16"
-    assert row["accuracy"] > 25
+    curves = [Workdir(run).trained().about["curve"] for run in (tmp_path, on_a_cpu)]
+    assert curves[0][-1]["loss"] == pytest.approx(curves[1][-1]["loss"], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -166,8 +169,8 @@ def test_auto_on_a_cpu(flags, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "CPU_INFO", tmp_path / "cpuinfo")
     if flags:
         precision.CPU_INFO.write_text(flags)
-    assert precision.compute_dtype("auto") is dtype
-    assert precision.compute_dtype("float32") is jnp.float32
+    assert precision.compute_dtype("auto") == dtype
+    assert precision.compute_dtype("float32") == jnp.float32
 
 
 @pytest.mark.parametrize(

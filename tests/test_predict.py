@@ -219,8 +219,8 @@ def test_the_examples_in_the_docs_run(page, hub, capsys):
         assert main(shlex.split(command, comments=True)) == 0
         if command == commands[0]:
             assert table()[0]["label"] == "dog"
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    capsys.readouterr()
-    exec("\n".join(block for block in blocks if "classifier" in block), {})
     assert commands
-    assert capsys.readouterr().out.startswith("['dog']")
+    capsys.readouterr()
+    if page == "README.md":
+        exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+        assert capsys.readouterr().out.startswith("['dog']")

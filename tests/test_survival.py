@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, contents, environment, train_args
+from helpers import FLOAT32, ROOT, contents, environment, train_args
 from jobs import job
 
 from fsl_jax.evaluation import assessment
@@ -157,7 +157,7 @@ def test_distributed_outside_a_cluster(tmp_path, monkeypatch, capsys):
     assert "found no Cloud TPU, Slurm or Open MPI job" in capsys.readouterr().err
 
 
-PAIR = {
+PAIR = FLOAT32 | {
     "pretrain.steps": 0,
     "train.steps": 150,
     "train.optimizer": "sgd",

@@ -18,6 +18,7 @@ from fsl_jax.classifier.sources import open_network
 from fsl_jax.config import loading
 from fsl_jax.errors import UserError
 from fsl_jax.model.network import Network
+from fsl_jax.types import with_empty_parts
 
 FORMAT = 2
 KEY = "fsl_jax.classifier"  # in the file's metadata
@@ -65,8 +66,9 @@ def load(path: str | Path) -> Classifier:
     if about["format"] > FORMAT:
         raise UserError(f"{path} has format {about['format']}. Upgrade fsl_jax to read it.")
     tree = unflatten_dict(safetensors.numpy.load_file(path), sep="/")
+    weights = with_empty_parts(tree.get("weights", {}))
     return Classifier(
-        Network(loading.from_stored(about["config"], about["format"]), tree["weights"]),
+        Network(loading.from_stored(about["config"], about["format"]), weights),
         Examples(tree["tokens"], *about["examples"]),
         Audit(**tree["audit"]),
     )

@@ -5,7 +5,7 @@ examples:
   fsl-jax eval --workdir=RUN --config.eval.ways=20 --config.eval.shots=1,10
   fsl-jax eval --workdir=RUN --config.eval.self_training            transductive, as CAN+T
   fsl-jax eval --workdir=RUN --config.eval.corruption=blur          or pepper, or jitter
-  fsl-jax eval --workdir=RUN --config.head.name=protonet            any head without parameters
+  fsl-jax eval --workdir=RUN --config.head.name=protonet            any head that needs no training
   fsl-jax eval --workdir=RUN --config.data.name=cub --config.data.path=DIR
 """
 

@@ -4,6 +4,7 @@ examples:
   fsl-jax report --workdir=RUN
   fsl-jax report --workdir=RUN --config.eval.seed=1       another episode in the attention figures
   fsl-jax report --workdir=RUN --config.eval.shots=5      mistakes and confusion at 5-shot
+  fsl-jax report --workdir=RUN --config.head.name=can     the figures of another head
   fsl-jax report --workdir=RUN --config.data.path=DIR     the images have moved
 """
 

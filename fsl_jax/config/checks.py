@@ -54,7 +54,7 @@ def _read_backbone(values: dict[str, Any]) -> None:
         if own.get("widths") == ():
             del own["widths"]  # empty means the module's own
         options.check(module, own, "backbone")
-        values |= {"own": own, "frozen": own.get("frozen", values.get("frozen"))}
+        values["own"] = own
 
 
 def _check_together(settings: Settings) -> None:

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from fsl_jax import backbones, heads, options
 from fsl_jax.config.settings import SECTIONS, STAGES, BackboneSettings, RunSettings
 from fsl_jax.data.augment import Augment
+from fsl_jax.errors import UserError
 
 PART_LISTS = ("terms", "augmentations")  # under each stage, the user's own by name
 COMMON_BACKBONE_OPTIONS = tuple(options.defaults(BackboneSettings))
@@ -50,7 +51,12 @@ def switch_backbone(config: ConfigDict, name: str) -> None:
     """Put in another backbone. A user's module brings its fields, and any size that it states."""
     values = {key: config.backbone[key] for key in COMMON_BACKBONE_OPTIONS} | {"name": name}
     if module := backbones.find_own(name):
-        values |= options.defaults(module)
+        own = options.defaults(module)
+        if taken := own.keys() & {"frozen", "from_run", "architecture"}:
+            raise UserError(
+                f"fsl_jax has its own backbone.{min(taken)}. Rename that field of {name}."
+            )
+        values |= own
         config.features.size = backbones.preprocessing_of(module).size or config.features.size
     config.backbone = ConfigDict(values)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config import checks, defaults, loading, recipes
+from fsl_jax.config import checks, loading, recipes
 from fsl_jax.config.settings import stages
 from fsl_jax.data import datasets
 from fsl_jax.data.feed import Feed
@@ -38,7 +38,6 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
         rows = run(loading.load("configs/can.py", {"train.steps": 100}), "runs/mine")
     """
     started, workdir = time.monotonic(), Workdir(path)
-    defaults.complete_backbone(config)
     data = checks.settings(config).data
     config.backbone.architecture = building.published_architecture(config.backbone.name)
     if stored := workdir.check(config):

@@ -92,7 +92,7 @@ class SSFormers(Head):
     def recruit(self, support: Support, unlabeled: Array) -> Support:
         """Section 5.4. A support patch recruits at most one patch, so twice the slots suffice."""
         recruits, joined = mutual_recruits(support, unlabeled)
-        tokens = unlabeled.reshape(-1, unlabeled.shape[-1])[recruits]
+        tokens = jax.lax.collapse(unlabeled, 0, 2)[recruits]
         return Support(
             jnp.concatenate([support.tokens, tokens], 1), jnp.concatenate([support.mask, joined], 1)
         )

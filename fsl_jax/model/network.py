@@ -42,7 +42,7 @@ class Network:
 
     @property
     def head(self) -> Bound:
-        return Bound(self.model.head, self.weights.get("head", {}))
+        return Bound(self.model.head, self.weights["head"])
 
     @property
     def image_size(self) -> int:

@@ -59,7 +59,8 @@ class PTMAP(VectorHead):
         points = jnp.concatenate([prototypes, query])
         factors = [points @ points.T] if len(points) < points.shape[1] else [points, points.T]
         present = shots[:, 0] > 0
-        supply, demand = jnp.ones(queries), present * queries / present.sum()
+        # An absent class asks for next to nothing, since the logarithm of nothing has no gradient.
+        supply, demand = jnp.ones(queries), jnp.where(present, queries / present.sum(), 1e-12)
         own = jnp.eye(ways, len(points))
 
         def assign(mixture: Array, bias: Array) -> tuple[Array, Array, Array]:
@@ -68,7 +69,6 @@ class PTMAP(VectorHead):
             closeness = 2 * dots[:, ways:] - jnp.sum(dots * mixture, 1, keepdims=True)
             logits = without_absent(self.sharpness * closeness + bias[:, None], present[:, None])
             plan, correction = sinkhorn(logits, supply, demand, self.sinkhorn_steps)
-            correction = jnp.where(present, correction, 0)
             return logits.T + correction, plan, bias + correction
 
         def step(_: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -28,7 +28,7 @@ from orbax.checkpoint.path import atomicity
 from fsl_jax.errors import UserError
 from fsl_jax.runtime import parallel
 from fsl_jax.runtime.console import say
-from fsl_jax.types import Weights
+from fsl_jax.types import Weights, with_empty_parts
 
 KEPT = 2  # the one before the newest is there in case the newest is damaged
 UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax takes no folder with this in its name for a step
@@ -135,7 +135,7 @@ class Checkpoints:
         if (items := parallel.on_leader(lambda: self._read_newest(arrays))) is None:
             return None
         latest = None if like is None else self._as_state(items, like)
-        best = {"head": {}} | unflatten_dict(items["best"], sep=":")
+        best = with_empty_parts(unflatten_dict(items["best"], sep=":"))
         return Checkpoint(latest, best, items["about"])
 
     def _read_newest(self, arrays: tuple[str, ...]) -> Items | None:
