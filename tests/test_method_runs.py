@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from albums import photos
 from episodes import PARAMETER_FREE
-from helpers import flags, reduced_run, train_args
+from helpers import PRETRAINING, flags, reduced_run, train_args
 
 from fsl_jax import FewShotClassifier, experiment, heads
 from fsl_jax.config import loading

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -115,7 +116,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
 
 
 def _convert(name: str, given: Any, current: Any) -> Any:
-    value = given
+    value = os.fspath(given) if isinstance(given, os.PathLike) else given
     if isinstance(given, str) and not isinstance(current, str):
         try:
             value = ast.literal_eval(given.strip().capitalize() or "()")

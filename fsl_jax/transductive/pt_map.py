@@ -1,5 +1,6 @@
 """PT-MAP (Hu et al., 2021): a power transform, then class means by optimal transport."""
 
+import math
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from fsl_jax.heads.base import Fitted, VectorHead, check_episode, without_absent
 from fsl_jax.ops.transport import sinkhorn
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
+
+NEXT_TO_NOTHING = 1e-12  # an absent class's share, since Sinkhorn would divide by a true zero
 
 
 class Powered(NamedTuple):
@@ -48,7 +51,8 @@ class PTMAP(VectorHead):
             tokens = ops.normalize(support.tokens - centre)
             support, query = Support(tokens, support.mask), ops.normalize(query - query.mean(0))
         shots = support.mask.sum((1, 2))[:, None]
-        return Scores(self._transport(ops.prototypes(support), shots, query), {})
+        logits = self._transport(ops.prototypes(support), shots, query)
+        return Scores(without_absent(logits, support.present), {})
 
     def _transport(self, prototypes: Array, shots: Array, query: Array) -> Array:
         """A class mean is a mixture of the M prototypes and queries, and is held as its weights.
@@ -59,15 +63,19 @@ class PTMAP(VectorHead):
         points = jnp.concatenate([prototypes, query])
         factors = [points @ points.T] if len(points) < points.shape[1] else [points, points.T]
         present = shots[:, 0] > 0
-        # An absent class asks for next to nothing, since the logarithm of nothing has no gradient.
-        supply, demand = jnp.ones(queries), jnp.where(present, queries / present.sum(), 1e-12)
+        supply, demand = (
+            jnp.ones(queries),
+            jnp.where(present, queries / present.sum(), NEXT_TO_NOTHING),
+        )
         own = jnp.eye(ways, len(points))
 
         def assign(mixture: Array, bias: Array) -> tuple[Array, Array, Array]:
             dots = jnp.linalg.multi_dot([mixture, *factors])  # [N, M]
             # Minus the squared distance, less the query's own norm, which no class changes.
             closeness = 2 * dots[:, ways:] - jnp.sum(dots * mixture, 1, keepdims=True)
-            logits = without_absent(self.sharpness * closeness + bias[:, None], present[:, None])
+            logits = self.sharpness * closeness + bias[:, None]  # [N, Q]
+            best = without_absent(logits, present[:, None]).max(0)
+            logits = jnp.where(present[:, None], logits, best + math.log(NEXT_TO_NOTHING))
             plan, correction = sinkhorn(logits, supply, demand, self.sinkhorn_steps)
             return logits.T + correction, plan, bias + correction
 
