@@ -22,7 +22,7 @@ from fsl_jax.data.feed import Feed
 from fsl_jax.data.table import class_index
 from fsl_jax.evaluation import assessment
 from fsl_jax.evaluation.episodes import Protocol, episodes_per_call, evaluate, predictions
-from fsl_jax.heads.base import init_variables
+from fsl_jax.heads.variables import init_variables
 from fsl_jax.model import building
 from fsl_jax.runtime import devices, parallel, precision
 from fsl_jax.training import step

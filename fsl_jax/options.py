@@ -5,6 +5,7 @@ What is known about an option (its type, default and range) stands with its fiel
 
 import dataclasses
 import importlib
+import inspect
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -38,6 +39,13 @@ def defaults(kind: Any) -> dict[str, Any]:
     fields: list[Any] = _fields(kind)
     if bare := [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]:
         raise UserError(f"Every field needs a default. {kind.__name__} has none for {some(bare)}.")
+    for f in fields:
+        owner = next((cls for cls in kind.__mro__ if f.name in vars(cls)), None)
+        if owner and f.name not in inspect.get_annotations(owner):
+            raise UserError(
+                f"{kind.__name__} sets the field {f.name} without a type, which has no effect. "
+                f"Write `{f.name}: {type(f.default).__name__} = ...`."
+            )
     return {
         # `scale: float = 10` must take 2.5 too.
         f.name: float(f.default) if f.type in (float, "float") else f.default
@@ -56,7 +64,7 @@ def check(kind: Any, values: Mapping[str, Any], section: str) -> None:
             raise UserError(f"There is no option {name}.{hint}")
         if choices := fields[key].metadata.get("choices"):
             check_choice(name, value, choices)
-        elif limits := fields[key].metadata.get("range"):
+        elif not isinstance(value, str) and (limits := fields[key].metadata.get("range")):
             least, most = limits
             for number in value if isinstance(value, tuple) else (value,):
                 if not (math.isfinite(number) and least <= number <= most):
@@ -88,7 +96,7 @@ def imported(name: str, base: type | None = None) -> Any:
 
 
 def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
-    """A plain function has none."""
+    """Those of a dataclass, less the two that Flax adds to a module. A function has no fields."""
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     is_module = hasattr(kind, "parent")
     return [f for f in fields if not (is_module and f.name in FLAX_FIELDS)]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from fsl_jax import heads
-from fsl_jax.heads.base import variable_shapes
+from fsl_jax.heads.variables import variable_shapes
 
 PARAMETER_FREE = ("ridge", "logistic", "simpleshot", "matching", "dn4", "deepemd", "tim", "pt_map")
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from fsl_jax import ops
-from fsl_jax.backbones import Preprocessing
-from fsl_jax.heads.base import Head, check_episode
+from fsl_jax.backbones import Backbone, Preprocessing
+from fsl_jax.heads.base import Head, VectorHead, check_episode
+from fsl_jax.layers import BatchNorm
 from fsl_jax.options import option
 from fsl_jax.training.terms import Term
 from fsl_jax.types import Scores
@@ -54,6 +55,27 @@ class Dropping(Head):
         return Scores(self.scale * ops.cosine(query.mean(1), ops.prototypes(support)), {})
 
 
+class Auxiliary(VectorHead):
+    """Has parameters only if `hidden` is set, and only its loss uses them."""
+
+    hidden: int = 0
+    mode: str = option("any text")
+
+    def __call__(self, support, query, training=None):
+        return Scores(ops.cosine(query[:, 0], ops.prototypes(support)), {})
+
+    @nn.compact
+    def loss(self, support, query, labels, training):
+        loss, scores = super().loss(support, query, labels, training)
+        return loss + (nn.Dense(self.hidden)(query) ** 2).mean() if self.hidden else loss, scores
+
+
+class Unnamed(Auxiliary):
+    @nn.compact
+    def prepare(self, tokens):
+        return nn.Dense(tokens.shape[-1])(super().prepare(tokens))
+
+
 class Net(nn.Module):
     """Knows nothing of fsl_jax."""
 
@@ -83,6 +105,33 @@ class Flat(nn.Module):
 
 class Clashing(Net):
     architecture: str = "wide"
+
+
+class Untyped(Backbone):
+    preprocessing = Preprocessing(size=24)
+
+
+class OneArgument(nn.Module):
+    def __call__(self, images):
+        return images
+
+
+class Adversarial(Term):
+    """Two views in one pass, a gradient of its own, BatchNorm, a counter, and a teacher's mask."""
+
+    teacher: str = "average"
+
+    @nn.compact
+    def __call__(self, batch):
+        calls = self.variable("batch_stats", "calls", jnp.zeros, (), int)
+        calls.value += not self.is_initializing()
+        slope = jax.grad(lambda x: batch.encode(x, update_statistics=False).sum())(batch.images)
+        both = jnp.concatenate([batch.images, batch.images + jnp.sign(slope)])
+        plain, attacked = jnp.split(batch.encode(both).mean(1), 2)
+        return (BatchNorm()(plain, batch.training) - attacked) ** 2
+
+    def transform(self, batch):
+        return batch.images + batch.teacher.encode(batch.images).mean()
 
 
 class Mixed(Term):

@@ -16,7 +16,7 @@ from fsl_jax import heads
 from fsl_jax.backbones import Backbone
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import inference
-from fsl_jax.heads.base import prepared
+from fsl_jax.heads.base import Fitted, prepared
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.types import Bound, Support, Training, positions
 
@@ -158,6 +158,7 @@ def test_unprepared_tokens_are_scored_rightly_or_refused(case, cells):
         """The logits of each call that skips one `prepare`, and is not refused."""
         skips = (
             lambda: head(head.fit(support), head.prepare(query)),
+            lambda: head(Fitted(*support), query),  # as when another head wraps it
             lambda: head(head.prepare_episode(support, query)[0], query),
         )
         found = []

@@ -100,6 +100,9 @@ def test_the_other_backbones_train(name, tmp_path):
         ({"backbone.name": "own_parts:Nett"}, "Did you mean Net?"),
         ({"backbone.name": "own_parts:blank"}, "not a subclass of flax"),
         ({"backbone.name": "own_parts:Clashing"}, "Rename that field"),
+        ({"backbone.name": "own_parts:Untyped"}, "Write `preprocessing: Preprocessing = ...`"),
+        ({"backbone.name": "own_parts:OneArgument"}, "training=None"),
+        ({"head.name": "own_parts:Unnamed", "head.hidden": 8}, "`prepare` and `loss` each have"),
         ({"backbone.name": "own_parts:Flat"}, "must return a map"),
         ({"backbone.name": "own_parts:Net", "backbone.pools": 4}, "Raise features.size"),
         ({"backbone.name": "own_parts:Net", "backbone.widht": 4}, "Did you mean backbone.width?"),
@@ -157,6 +160,10 @@ def test_pretrained_trains_just_the_heads_that_have_parameters(tmp_path):
     assert trains == {"ssformers", "can", "feat", "relation"}
     assert steps("protonet", {"head.name": "own_parts:Spread"}) == 300
     assert steps("can", {"head.name": "ridge"}) == 0
+    assert steps("ridge", {"head.name": "own_parts:Auxiliary"}) == 0
+    assert steps("ridge", {"head.name": "own_parts:Auxiliary", "head.hidden": 4}) == 300
+    assert steps("ssformers", {"head.attention": False}) == 0
+    assert steps("ssformers", {"train.steps": 0}) == 0
 
     options = {"backbone.name": str(write_dinov2(tmp_path / "weights")), "features.size": 14}
     options |= {"eval.episodes": 20, "eval.images_per_class": 20, "train.validations": 0}
@@ -186,6 +193,18 @@ def test_a_term_owns_parameters_sees_two_views_and_reads_a_teacher(stage, tmp_pa
 
     monkeypatch.setitem(sys.modules, "own_parts", None)  # a finished run needs no term's file
     assert main(["report", f"--workdir={tmp_path / 'run'}"]) == 0
+
+
+def test_a_term_may_differentiate_the_backbone_and_keep_state(tmp_path):
+    options = {"pretrain.steps": 0, "train.average": 0.5, "features.kind": "pyramid"}
+    options |= {"train.terms.attack.name": "own_parts:Adversarial"}
+    options |= {"head.name": "own_parts:Auxiliary", "head.hidden": 3}
+    assert main(train_args("protonet", tmp_path, QUICK | options)) == 0
+    weights = Workdir(tmp_path).trained().weights
+    assert weights["attack"]["batch_stats"]["calls"].dtype == np.int32
+    assert weights["attack"]["batch_stats"]["calls"] > 0
+    assert weights["attack"]["batch_stats"]["BatchNorm_0"]["mean"].any()
+    assert weights["head"]["params"]["Dense_0"]["bias"].all()
 
 
 def test_a_finished_run_teaches_without_labels(pretrained, tmp_path):
@@ -219,7 +238,7 @@ def test_an_augmentation_and_an_option_of_ones_own(tmp_path, capsys):
         "config.own.spread = 5.0",
         "config.own.sizes = (1, 2)",
         "config.pretrain.augmentations.noise = part('own_parts:Noise')",
-        "config.pretrain.augmentations.noise.spread = config.own.get_ref('spread')",
+        "config.pretrain.augmentations.noise.spread = config.own.get_oneway_ref('spread')",
     )
 
     def run(name, options):

@@ -1,5 +1,7 @@
 """Backbones: images -> feature maps. `base.py` has the contract."""
 
+import inspect
+
 import flax.linen as nn
 
 from fsl_jax import options
@@ -8,6 +10,7 @@ from fsl_jax.backbones.conv4 import Conv4
 from fsl_jax.backbones.resnet import ResNet18
 from fsl_jax.backbones.resnet12 import PooledResNet12, StridedResNet12
 from fsl_jax.backbones.wide_resnet import WideResNet
+from fsl_jax.errors import UserError
 
 BACKBONES: dict[str, type[Backbone]] = {  # those that train from scratch
     "conv4": Conv4,
@@ -22,4 +25,11 @@ __all__ = ["BACKBONES", "Backbone", "Preprocessing", "find_own", "preprocessing_
 
 def find_own(name: str) -> type[nn.Module] | None:
     """The user's module, if the name is written `module:Class`."""
-    return options.imported(name, nn.Module) if options.names_an_import(name) else None
+    if not options.names_an_import(name):
+        return None
+    module = options.imported(name, nn.Module)
+    try:
+        inspect.signature(module.__call__).bind("self", "images", "training")
+    except TypeError:
+        raise UserError(f"{name} needs a method __call__(self, images, training=None).") from None
+    return module

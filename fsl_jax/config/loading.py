@@ -16,8 +16,8 @@ from fsl_jax.config.settings import STAGES
 from fsl_jax.errors import UserError, suggest
 from fsl_jax.runtime import devices
 
-PART_LISTS = [f"{stage}.{kind}" for stage in STAGES for kind in defaults.PART_LISTS]
-USERS_SECTIONS = ("own", *PART_LISTS)  # which hold whatever a user's file put there
+PART_SECTIONS = [f"{stage}.{kind}" for stage in STAGES for kind in defaults.PART_LISTS]
+USERS_SECTIONS = ("own", *PART_SECTIONS)  # which hold whatever a user's file put there
 
 
 def shipped() -> dict[str, Path]:
@@ -54,10 +54,10 @@ def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     overrides = overrides or {}
     _refuse_relabelling(config, file, overrides)
     defaults.complete_backbone(config)
-    if (head := overrides.get("head.name", config.head.name)) != config.head.name:
-        defaults.switch_head(config, head)
-        recipes.follow_head(config)
+    files_head = config.head.name
     override(config, overrides)
+    if config.recipe == "pretrained":
+        recipes.follow_head(config, files_head, overrides)
     return config
 
 
@@ -104,7 +104,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
         defaults.switch_backbone(config, backbone)
     for name, value in overrides.items():
         found = re.fullmatch(r"(\w+\.\w+)\.(\w+)\.name", name)
-        if found and found[1] in PART_LISTS and value != flatten(config).get(name):
+        if found and found[1] in PART_SECTIONS and value != flatten(config).get(name):
             config[found[1]][found[2]] = defaults.part(value)
     known = flatten(config)
     for name, value in overrides.items():
@@ -122,6 +122,8 @@ def _convert(name: str, given: Any, current: Any) -> Any:
             value = ast.literal_eval(given.strip().capitalize() or "()")
         except (ValueError, SyntaxError):
             value = None
+    if current is None:  # a user's own option, which has no type to go by
+        raise UserError(f"{name} is None in the config file. Give it a default of its own type.")
     if isinstance(current, tuple):
         items = tuple(value) if isinstance(value, tuple | list) else (value,)
         if all(type(item) in (int, float) for item in items):

@@ -1,5 +1,8 @@
 """The recipes that all methods share. A file in configs/ adds its method's own."""
 
+from collections.abc import Collection
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from fsl_jax import heads
@@ -8,7 +11,7 @@ from fsl_jax.config.defaults import defaults, part
 from fsl_jax.config.settings import Settings
 from fsl_jax.data.settings import DATASETS, Preset
 from fsl_jax.errors import UserError, check_choice
-from fsl_jax.heads.base import variable_shapes
+from fsl_jax.heads.variables import variable_shapes
 
 __all__ = ["RECIPES", "caveat", "follow_head", "is_demo", "part", "recipe"]
 
@@ -60,17 +63,30 @@ def caveat(settings: Settings) -> str:
     return ""
 
 
-def follow_head(config: ConfigDict) -> None:
-    """Set the options of the `pretrained` recipe that depend on the head."""
-    if config.recipe != "pretrained":
-        return
-    config.features.size = pretrained.SIZE
-    if config.features.kind != "vector":  # these heads compare all pairs of positions
-        config.features.update(kind="map", size=pretrained.SIZE // 2)
-    head = heads.build(**config.head.to_dict())
-    shape = (1 if config.features.kind == "vector" else PRETRAINED_CELLS, PRETRAINED_WIDTH)
-    trains = not head.transductive and "params" in variable_shapes(head, shape)
-    config.train.steps = 300 * trains
+def follow_head(config: ConfigDict, files_head: str, overrides: Collection[str]) -> None:
+    """Under `pretrained`, decide again what depends on the head, now that its options are final.
+
+    What the config file or the `overrides` chose stays.
+    """
+    if config.head.name != files_head:
+        for name, value in _pretrained_features(config.features.kind).items():
+            if f"features.{name}" not in overrides:
+                config.features[name] = value
+    as_in_recipe = config.train.steps == _pretrained_steps(heads.build(files_head))
+    if as_in_recipe and "train.steps" not in overrides:
+        config.train.steps = _pretrained_steps(heads.build(**config.head.to_dict()))
+
+
+def _pretrained_features(kind: str) -> dict[str, Any]:
+    """Heads that compare all pairs of positions get a smaller image."""
+    if kind == "vector":
+        return {"size": pretrained.SIZE}
+    return {"kind": "map", "size": pretrained.SIZE // 2}
+
+
+def _pretrained_steps(head: heads.Head) -> int:
+    shape = (1 if head.feature_kinds[0] == "vector" else PRETRAINED_CELLS, PRETRAINED_WIDTH)
+    return 300 if not head.transductive and "params" in variable_shapes(head, shape) else 0
 
 
 def _paper(config: ConfigDict, preset: Preset) -> None:
@@ -188,10 +204,11 @@ def _fast(config: ConfigDict, preset: Preset) -> None:
 def _pretrained(config: ConfigDict, preset: Preset) -> None:
     """A frozen DINOv2, under which only a head with parameters trains."""
     config.backbone.update(name=pretrained.DEFAULT, frozen=True)
-    follow_head(config)
+    config.features.update(_pretrained_features(config.features.kind))
     if preset.image_size > 32:  # the files may hold more pixels than the benchmarks use
         config.data.image_size = pretrained.SIZE
     config.train.update(
+        steps=_pretrained_steps(heads.build(config.head.name)),
         optimizer="adamw",
         learning_rate=1e-4,
         backbone_rate=0.1,

@@ -1,7 +1,7 @@
 """Every option, with its default and its range. docs/configuration.md explains them.
 
 A `ConfigDict` is what users edit and what a run stores. `checks.settings` turns it into these
-frozen dataclasses, which are all that the model, training and evaluation see.
+frozen dataclasses, from which the modules, training and evaluation are built.
 """
 
 import dataclasses

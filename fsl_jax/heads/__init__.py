@@ -18,7 +18,7 @@ def _modules() -> dict[str, str]:
         module.name: f"{package}.{module.name}"
         for package in PACKAGES
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
-        if module.name not in ("base", "self_training")
+        if module.name not in ("base", "variables", "self_training")
     }
 
 

@@ -169,12 +169,12 @@ def fitted(head: Head, support: Support) -> State:
     return Fitted(*state) if type(state) is Support else state
 
 
-def check_episode(state: State, query: Prepared) -> None:
-    """Refuse tokens straight from the encoder, and a support and queries of unlike shapes."""
-    if type(state) is Support:
+def check_episode(state: State, query: Prepared, kind: type | None = None) -> None:
+    """Refuse tokens straight from the encoder, a state of another `kind`, and unlike shapes."""
+    if type(state) is Support or not isinstance(state, kind or object):
         raise UserError(
-            "A head takes what its `prepare` and `fit` return, and was given a plain Support. "
-            "To score the encoder's tokens, call fsl_jax.heads.score(head, support, query)."
+            "A head takes what its own `prepare` and `fit` return. To score the encoder's tokens, "
+            "call fsl_jax.heads.score(head, support, query)."
         )
     if isinstance(state, Fitted):
         chex.assert_shape(state.mask, (None, None, positions(query, 1)))
@@ -187,24 +187,13 @@ def without_absent(logits: Array, present: Array) -> Array:
     return jnp.where(present, logits, ops.VERY_NEGATIVE)
 
 
-def unit_support(support: Support) -> Fitted:
+def unit_support(support: Support) -> Support:
     """Each image as the unit vector along the mean of its tokens: [N, S, 1, C]."""
     vectors = ops.normalize(ops.masked_mean(support.tokens, support.mask, 2))
-    return Fitted(vectors[:, :, None], support.mask.any(-1, keepdims=True))
+    return Support(vectors[:, :, None], support.mask.any(-1, keepdims=True))
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """The mean over queries, and over positions if logits are [Q, P, N] and not [Q, N]."""
     labels = labels.reshape(-1, *[1] * (logits.ndim - 2))
     return optax.softmax_cross_entropy(logits, nn.one_hot(labels, logits.shape[-1])).mean()
-
-
-def init_variables(head: Head, key: Array, token_shape: tuple[int, ...]) -> dict[str, Any]:
-    """A head's variables for tokens [P, C]. They do not depend on the ways or shots."""
-    support = Support.full(jnp.zeros((2, 1, *token_shape)))
-    return dict(head.init(key, support, jnp.zeros((2, *token_shape)), method=score))
-
-
-def variable_shapes(head: Head, token_shape: tuple[int, ...]) -> dict[str, Any]:
-    """As `init_variables`, without computing them. Empty for a head that has none."""
-    return jax.eval_shape(lambda: init_variables(head, jax.random.key(0), token_shape))

@@ -75,7 +75,7 @@ class CAN(Head):
         The paper only ever takes weighted sums of correlations, and a weighted sum of cosines is
         one dot product with the weighted sum of the unit vectors.
         """
-        check_episode(state, prepared)
+        check_episode(state, prepared, Classes)
         maps, unit_maps, present = state
         query, to_unit = prepared.tokens, prepared.to_unit[:, None]  # [Q, P, C] and [Q, 1, P]
         queries, positions, channels = query.shape

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Fitted, Head, check_episode, without_absent
+from fsl_jax.heads.base import Head, check_episode, without_absent
 from fsl_jax.ops.transport import sinkhorn
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
@@ -21,13 +21,9 @@ class DeepEMD(Head):
     sharpness: float = option(20.0, most=50)
     sinkhorn_steps: int = option(10, 1, 100_000)
 
-    def fit(self, support: Support) -> Fitted:
-        """Each class's mean map, as its only example."""
-        return Fitted(ops.class_maps(support)[:, None], support.mask.any(1, keepdims=True))
-
-    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
-        maps = state.tokens[:, 0]
+    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+        check_episode(support, query)
+        maps = ops.class_maps(support)
         # One transport problem for each pair, with the pairs in the last axes to vectorise.
         supply = _masses(jnp.einsum("qic,nc->inq", query, maps.mean(1)))
         demand = _masses(jnp.einsum("njc,qc->jnq", maps, query.mean(1)))
@@ -35,7 +31,7 @@ class DeepEMD(Head):
         problem = lax.stop_gradient((self.sharpness * similarity, supply, demand))
         flow, _ = sinkhorn(*problem, self.sinkhorn_steps)
         logits = self.scale * jnp.sum(flow * similarity, (0, 1)).T
-        return Scores(without_absent(logits, state.present), {})
+        return Scores(without_absent(logits, support.present), {})
 
 
 def _masses(response: Array) -> Array:

@@ -46,7 +46,7 @@ class FEAT(VectorHead):
         return Adapted(self.adapt(ops.prototypes(support), support.present, key), support)
 
     def __call__(self, state: Adapted, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
+        check_episode(state, query, Adapted)
         if training is not None:
             state = self.fit(state.support, training.key)
         logits = -ops.squared_distance(query.mean(1), state.prototypes) / self.temperature

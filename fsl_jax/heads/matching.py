@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Fitted, VectorHead, check_episode, unit_support
+from fsl_jax.heads.base import VectorHead, check_episode, unit_support
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
@@ -13,14 +13,10 @@ from fsl_jax.types import Scores, Support, Training
 class Matching(VectorHead):
     scale: float = option(10.0)
 
-    def fit(self, support: Support) -> Fitted:
-        return unit_support(support)
-
-    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
-        cosines = jnp.einsum("nsc,qc->nsq", state.tokens[:, :, 0], ops.normalize(query[:, 0]))
-        attention = jax.nn.logsumexp(
-            jnp.where(state.mask, self.scale * cosines, ops.VERY_NEGATIVE), 1
-        )
+    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+        check_episode(support, query)
+        vectors, real = unit_support(support)
+        cosines = jnp.einsum("nsc,qc->nsq", vectors[:, :, 0], ops.normalize(query.mean(1)))
+        attention = jax.nn.logsumexp(jnp.where(real, self.scale * cosines, ops.VERY_NEGATIVE), 1)
         # The mean of a class's attention, where the paper's sum would favour large classes.
-        return Scores((attention - jnp.log(jnp.maximum(state.mask.sum(1), 1))).T, {})
+        return Scores((attention - jnp.log(jnp.maximum(real.sum(1), 1))).T, {})

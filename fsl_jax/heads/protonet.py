@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Fitted, VectorHead, check_episode, without_absent
+from fsl_jax.heads.base import VectorHead, check_episode, without_absent
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
@@ -18,13 +18,9 @@ class ProtoNet(VectorHead):
     metric: str = option("euclidean", choices=("euclidean", "cosine"))
     scale: float = option(1.0)
 
-    def fit(self, support: Support) -> Fitted:
-        """Each class's prototype, as its only example."""
-        return Fitted(ops.prototypes(support)[:, None, None], support.present[:, None, None])
-
-    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
-        return Scores(self._logits(query[:, 0], state), {})
+    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+        check_episode(support, query)
+        return Scores(self._logits(query.mean(1), support), {})
 
     def recruit(self, support: Support, unlabeled: Array) -> Support:
         """One step of soft k-means. The refined prototypes become the support."""

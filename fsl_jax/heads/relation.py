@@ -51,7 +51,7 @@ class Relation(Head):
         return Classes(ops.masked_mean(support.tokens.as_class, support.mask, 1), support.present)
 
     def __call__(self, state: Classes, query: Halves, training: Training | None = None) -> Scores:
-        check_episode(state, query)
+        check_episode(state, query, Classes)
         pairs = state.maps + query.as_query[:, None]
         x = _adaptive_max_pool(nn.relu(self.bn1(_square(pairs), training)))
         x = nn.relu(self.bn2(self.conv2(x), training)).max((2, 3))

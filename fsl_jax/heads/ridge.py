@@ -39,7 +39,7 @@ class Ridge(VectorHead):
         return Linear(centre, self._kernel(vectors - centre, labels, weights), support.present)
 
     def __call__(self, state: Linear, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
+        check_episode(state, query, Linear)
         logits = self.scale * (ops.normalize(query.mean(1)) - state.centre) @ state.kernel
         return Scores(without_absent(logits, state.present), {})
 

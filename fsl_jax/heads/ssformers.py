@@ -70,7 +70,7 @@ class SSFormers(Head):
         return Classes(keys / self.key_width**0.5, values, jax.lax.collapse(support.mask, 1))
 
     def __call__(self, state: Any, query: Any, training: Training | None = None) -> Scores:
-        check_episode(state, query)
+        check_episode(state, query, Classes if self.attention else Fitted)
         if not self.attention:
             return Scores(without_absent(self._match_unaligned(state, query), state.present), {})
         keys, values, real = state

@@ -34,7 +34,7 @@ class BatchNorm(nn.Module):
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         running_var = self.variable("batch_stats", "var", jnp.ones, channels)
         mean, var = running_mean.value, running_var.value
-        if training is not None:
+        if training is not None and not self.is_initializing():
             mean, var, count = _moments(x.astype(jnp.float32), training)
             unbiased = var * count / jnp.maximum(count - 1, 1)
             running_mean.value += (1 - self.momentum) * (mean - running_mean.value)

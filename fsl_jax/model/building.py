@@ -13,7 +13,8 @@ from fsl_jax import backbones, heads, ops
 from fsl_jax.backbones import BACKBONES, pretrained
 from fsl_jax.config.settings import Settings
 from fsl_jax.errors import UserError, check_choice
-from fsl_jax.heads.base import Head, init_variables
+from fsl_jax.heads.base import Head
+from fsl_jax.heads.variables import init_variables
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.runtime import precision
 from fsl_jax.types import Weights

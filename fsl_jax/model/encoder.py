@@ -88,4 +88,6 @@ def _as_features(result: Array | Features, images: Array) -> Features:
         )
     feature_map = feature_map.astype(jnp.float32)
     vector = result.vector if isinstance(result, Features) else feature_map.mean((1, 2))
+    if vector.shape != (shape[0], shape[3]):
+        raise UserError(f"A backbone's vector {vector.shape} must be as wide as its map {shape}.")
     return Features(feature_map, vector.astype(jnp.float32))

@@ -12,7 +12,7 @@ from fsl_jax import heads
 from fsl_jax.config import checks, defaults, loading, recipes
 from fsl_jax.config.settings import Settings
 from fsl_jax.errors import UserError, some
-from fsl_jax.heads.base import init_variables, variable_shapes
+from fsl_jax.heads.variables import init_variables, variable_shapes
 from fsl_jax.model import building
 from fsl_jax.runtime import parallel, precision
 from fsl_jax.types import Bound, Variables, Weights

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -151,5 +152,9 @@ def gather(shares: Any) -> Any:
 
 
 def mean(tree: Any) -> Any:
-    """Inside pmap: the mean over devices."""
-    return lax.pmean(tree, DEVICES)
+    """Inside pmap: the mean over devices. Of whole numbers, such as counters, the highest."""
+
+    def agreed(x: Array) -> Array:
+        return (lax.pmean if jnp.issubdtype(x.dtype, jnp.floating) else lax.pmax)(x, DEVICES)
+
+    return jax.tree.map(agreed, tree)

@@ -87,6 +87,7 @@ class Batch:
         key: The step's random key, which is the same on every device.
         keys: A random key for each image, [B].
         step: The number of steps taken before this one.
+        training: The argument for a term's own `layers.BatchNorm`.
         share: Which of the step's images these are.
     """
 
@@ -100,11 +101,11 @@ class Batch:
         key: Array,
         training: Training,
     ) -> None:
-        self._model, self._view, self._training = model, view, training
+        self._model, self._view, self.training = model, view, training
         self.weights = dict(weights)  # with the newest BatchNorm statistics
         self.images, self.labels, self.share = view(0), labels, share
         self.key, self.step = key, training.step
-        self.keys = jax.vmap(lambda key: jax.random.fold_in(key, SHUFFLE))(training.key)
+        self.keys = _fold_each(training.key, SHUFFLE)
         self.metrics: Metrics = {}
         self._passes = 0
         self._term: tuple[str, Teacher | None] = ("", None)
@@ -130,22 +131,36 @@ class Batch:
         """The same images under another draw of the augmentations, for each `number` from 1."""
         return self._view(number) if number else self.images
 
-    def encode(self, images: Array) -> Array:
-        """[B, L, L, 3] -> tokens [B, P, C], by a pass of its own through the backbone."""
-        training = self._training
-        if self._passes:
-            fresh = jax.vmap(lambda key: jax.random.fold_in(key, SHUFFLE - self._passes))
-            training = training.replace(key=fresh(training.key))
-        self._passes += 1
+    def encode(self, images: Array, update_statistics: bool = True) -> Array:
+        """[B, L, L, 3] -> tokens [B, P, C], by a pass of its own through the backbone.
+
+        Args:
+            images: One for each of the batch's, or several such sets one after the other.
+            update_statistics: Whether BatchNorm's running statistics follow this pass. They cannot
+                inside a transformation of the term's own, such as `jax.grad` or `lax.cond`.
+        """
+        copies, rest = divmod(len(images), len(self.labels))
+        if rest or not copies:
+            raise UserError(
+                f"`batch.encode` takes the batch's {len(self.labels)} images, or a multiple of "
+                f"that, not {len(images)}."
+            )
+        keys = [self._keys_of_pass(self._passes + copy) for copy in range(copies)]
+        real = None if self.training.real is None else jnp.tile(self.training.real, copies)
+        self._passes += copies
         tokens, statistics = self._model.encoder.apply(
             self.weights["encoder"],
             images,
-            training,
-            rngs={"dropout": training.key[0]},
+            self.training.replace(key=jnp.concatenate(keys), real=real),
+            rngs={"dropout": keys[0][0]},
             mutable="batch_stats",
         )
-        self.weights["encoder"] = {**self.weights["encoder"], **statistics}
+        if update_statistics:
+            self.weights["encoder"] = {**self.weights["encoder"], **statistics}
         return tokens
+
+    def _keys_of_pass(self, number: int) -> Array:
+        return _fold_each(self.training.key, SHUFFLE - number) if number else self.training.key
 
     def classify(self, tokens: Array) -> Any:
         """[..., C] -> the global classifier's logits over the training classes."""
@@ -213,6 +228,15 @@ class EpisodeBatch(Batch):
         mapped = jax.vmap(episode, axis_name=EPISODES)
         (loss, scores, read), statistics = mapped(tokens, labels, share.rows, share.real)
         # These agree between episodes, unless the head uses Flax's BatchNorm in place of ours.
-        self.weights["head"] = {**variables, **jax.tree.map(lambda x: x.mean(0), statistics)}
+        self.weights["head"] = {**variables, **jax.tree.map(_agreed, statistics)}
         self.metrics["accuracy"] = share.mean(100.0 * (scores.logits.argmax(-1) == labels).mean(1))
         return Episodes(share, labels, self.task.unpack(classes.T)[1].T, loss, scores, read)
+
+
+def _fold_each(keys: Array, number: int) -> Array:
+    return jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
+
+
+def _agreed(statistic: Array) -> Array:
+    """[E, ...] -> one value for all episodes. A counter stays a whole number."""
+    return statistic.mean(0) if jnp.issubdtype(statistic.dtype, jnp.floating) else statistic[0]

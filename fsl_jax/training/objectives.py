@@ -115,10 +115,7 @@ class Objective:
 
         training = Training(encoder_keys, share.real, step, self.options.drop_rate, axes)
         classes = labels.classes[share.rows]
-        batch = self._batch(labels)(self.model, weights, view, classes, share, keys[0], training)
-        for term in self.terms.values():
-            batch.images = term.transform(batch)
-        return batch
+        return self._batch(labels)(self.model, weights, view, classes, share, keys[0], training)
 
     def loss(self, batch: Batch, teachers: Mapping[str, Weights]) -> Metrics:
         """The weighted sum as `loss`, and other curves. Each is right as a mean over devices.
@@ -126,8 +123,7 @@ class Objective:
         New BatchNorm statistics are left in `batch.weights`.
         """
         losses = {}
-        for name, term in self.terms.items():
-            batch.start_term(self._section(name), self._teacher(term, teachers))
+        for name, term in self._in_turn(batch, teachers):
             variables = batch.weights.get(name, {})
             value, statistics = term.apply(
                 variables,
@@ -144,15 +140,14 @@ class Objective:
 
     def init_terms(self, weights: Weights, key: Array) -> Weights:
         """The first variables of the terms that have any."""
-        if not (terms := {name: term for name, term in self.terms.items() if term.has_variables}):
+        if not any(term.has_variables for term in self.terms.values()):
             return {}
 
         def init(weights: Weights, teachers: Any, stored: Array, labels: Labels) -> Weights:
             batch, found = self.batch(weights, stored, labels, key, 0, ()), {}
-            for name, term in terms.items():
-                teacher = self._teacher(term, teachers | {AVERAGE: weights})
-                batch.start_term(self._section(name), teacher)
-                found[name] = dict(term.init(_named(key, name), batch))
+            for name, term in self._in_turn(batch, teachers | {AVERAGE: weights}):
+                if term.has_variables:
+                    found[name] = dict(term.init(_named(key, name), batch))
             return {name: variables for name, variables in found.items() if variables}
 
         rows, labels = next(self.draw(key, 0))
@@ -163,11 +158,20 @@ class Objective:
     def teacher_weights(self) -> dict[str, Weights]:
         return {name: teacher.weights for name, teacher in self.teachers.items()}
 
+    def _in_turn(self, batch: Batch, teachers: Mapping[str, Weights]) -> Iterator[tuple[str, Term]]:
+        """Let all terms transform the images. Then yield each, with its teacher in place."""
+        for name, term in self.terms.items():
+            batch.start_term(self._section(name), self._teacher(term, teachers))
+            batch.images = term.transform(batch)
+        for name, term in self.terms.items():
+            batch.start_term(self._section(name), self._teacher(term, teachers))
+            yield name, term
+
     def _section(self, term: str) -> str:
         return f"{self.stage}.terms.{term}"
 
     def _teacher(self, term: Term, weights: Mapping[str, Weights]) -> Teacher | None:
-        """It gives the kind of tokens that the model does in this stage."""
+        """The term's teacher, set to give the same kind of tokens as this stage's encoder."""
         if not term.teacher:
             return None
         if term.teacher == AVERAGE:

@@ -87,6 +87,7 @@ def make_step(objective: Objective) -> Any:
             # The decay starts low, so that the initial weights do not linger in the average.
             decay = jnp.minimum(options.average, (1 + state.step) / (10 + state.step))
             average = optax.incremental_update(weights, average, 1 - decay)
+            average = optax.tree.cast_like(average, weights)  # a term may keep a counter
         return State(state.step + 1, state.key, weights, optimizer_state, average), metrics
 
     return parallel.pmap(step, donate=True)

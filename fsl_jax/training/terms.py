@@ -24,7 +24,7 @@ class Term(nn.Module):
             or the directory of a finished run.
     """
 
-    has_variables: ClassVar[bool] = True  # False only saves the time of looking for any
+    has_variables: ClassVar[bool] = True  # False skips `init`, which traces the model again
 
     weight: float = option(1.0)
     teacher: str = ""

@@ -8,7 +8,7 @@ import optax
 from jax import Array, lax
 
 from fsl_jax import ops
-from fsl_jax.heads.base import Fitted, VectorHead, check_episode, unit_support, without_absent
+from fsl_jax.heads.base import VectorHead, check_episode, unit_support, without_absent
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
@@ -25,15 +25,12 @@ class TIM(VectorHead):
     marginal_weight: float = option(1.0)  # of H(Y), which assumes classes of about equal size
     conditional_weight: float = option(0.1)  # of H(Y | X)
 
-    def fit(self, support: Support) -> Fitted:
-        return unit_support(support)
-
-    def __call__(self, state: Fitted, query: Array, training: Training | None = None) -> Scores:
-        check_episode(state, query)
-        query = ops.normalize(query[:, 0])
-        prototypes = self._moved_prototypes(*lax.stop_gradient((state, query)))
+    def __call__(self, support: Support, query: Array, training: Training | None = None) -> Scores:
+        check_episode(support, query)
+        support, query = unit_support(support), ops.normalize(query.mean(1))
+        prototypes = self._moved_prototypes(*lax.stop_gradient((support, query)))
         logits = self.scale * query @ ops.normalize(prototypes).T
-        return Scores(without_absent(logits, state.present), {})
+        return Scores(without_absent(logits, support.present), {})
 
     def _moved_prototypes(self, support: Support, query: Array) -> Array:
         vectors, labels, _ = ops.examples(support)
