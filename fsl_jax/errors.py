@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 
 class UserError(ValueError):
-    """Its message names the cause and the cure. The command line prints it without a traceback."""
+    """A mistake that a user can cure. The command line prints it without a traceback."""
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:

@@ -96,7 +96,7 @@ def imported(name: str, base: type | None = None) -> Any:
 
 
 def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
-    """Those of a dataclass, less the two that Flax adds to a module. A function has no fields."""
+    """A dataclass's fields, less the two that Flax adds to a module. A function has none."""
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     is_module = hasattr(kind, "parent")
     return [f for f in fields if not (is_module and f.name in FLAX_FIELDS)]

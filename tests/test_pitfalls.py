@@ -88,6 +88,11 @@ def test_a_backbone_that_saw_the_test_classes_is_named(photos, tmp_path, capsys)
     said = capsys.readouterr().out
     assert "the backbone trained on" in said
     assert "backbone.pools=1, not 2" in said
+    options |= {"pretrain.steps": 1, "pretrain.validations": 0}
+    options |= {"pretrain.terms.a.name": "own_parts:Contrast"}
+    options |= {"pretrain.terms.a.teacher": options.pop("backbone.from_run")}
+    assert main(train_args("protonet:folder", tmp_path / "d", options)) == 0
+    assert "a teacher trained on" in capsys.readouterr().out
 
 
 def test_other_data_is_stored_as_the_runs_recipe_would(finished_run):

@@ -67,5 +67,5 @@ class Backbone(nn.Module):
 
 
 def preprocessing_of(backbone: Any) -> Preprocessing:
-    """That of a module or of its class. One that states none gets ImageNet's mean and deviation."""
+    """The preprocessing that a module or its class states, or else ImageNet's."""
     return getattr(backbone, "preprocessing", Preprocessing())

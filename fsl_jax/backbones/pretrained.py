@@ -47,7 +47,7 @@ def is_source(name: str) -> bool:
 
 
 def architecture(source: str) -> str:
-    """All that `build` needs, as JSON. A run stores it, and so outlives its source."""
+    """Describe a published model as JSON for `build`. Runs store this, and open without the hub."""
     path = locate(source, CONFIG)
     try:
         published = dict(json.loads(path.read_bytes()))

@@ -19,7 +19,7 @@ REFERENCE = Bound(Ridge(), {})  # stands in where a head cannot calibrate itself
 
 
 class Audit(NamedTuple):
-    """Each array is [M], an entry per example."""
+    """What leaving out each of the M examples showed. The first three arrays are [M]."""
 
     guess: np.ndarray  # its class when left out; -1 for a class's only example
     own_probability: np.ndarray  # of its given label when left out; 1 for an only example

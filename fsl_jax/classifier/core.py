@@ -74,7 +74,7 @@ class Classifier:
 
     @property
     def suspects(self) -> list[Suspect]:
-        """The most doubtful first."""
+        """The examples that look mislabelled, the most doubtful first."""
         e, (guess, probability, *_) = self.examples, self.audit
         return [
             Suspect(e.names[row], e.labels[row], e.classes[guess[row]])
@@ -122,7 +122,7 @@ class Classifier:
                 yield from around_errors(lambda x: self.answers(np.stack(x), self_training), batch)
 
     def answers(self, query: np.ndarray, self_training: bool = False) -> list[Answer]:
-        """For tokens [Q, P, C]."""
+        """An answer for each query, from its tokens [Q, P, C]."""
         logits, extras = self._scorer(query, self_training)
         _, ways, shots = self._scorer.rows.shape
         shots += self_training * ROUNDS[-1] * len(query) / ways

@@ -104,7 +104,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def load(cls, path: str | Path, **params: Any) -> Self:
-        """`params` are the constructor's. The file does not hold `unknown` or `transductive`."""
+        """Open a saved classifier. `params` go to the constructor, as the file holds none."""
         loaded = cls(path, **params)
         if not Path(path).expanduser().is_file():
             raise UserError(f"There is no saved classifier {Path(path).resolve()}.")

@@ -40,7 +40,7 @@ def padded(rows: Sequence[np.ndarray] | np.ndarray, size: int) -> np.ndarray:
 def around_errors(
     function: Callable[[list[np.ndarray]], Iterable[T]], batch: list[np.ndarray | UnreadableImage]
 ) -> Iterator[T | UnreadableImage]:
-    """`function` of a batch's arrays. Its errors keep their places."""
+    """Apply `function` to a batch's readable items, and keep the errors in their places."""
     good = [item for item in batch if isinstance(item, np.ndarray)]
     results = iter(function(good) if good else ())
     return (next(results) if isinstance(item, np.ndarray) else item for item in batch)
@@ -52,7 +52,7 @@ def read(network: Network, sources: Iterable[Source]) -> Iterator[np.ndarray | U
 
 
 def _pixels(image: np.ndarray, size: int) -> np.ndarray:
-    """Floats, because rounding an enlarged photo to bytes adds a texture that DINOv2 sees."""
+    """The image at `size`, as floats: rounding it to bytes adds a texture that DINOv2 sees."""
     return image.astype(np.float32) if image.shape[:2] == (size, size) else enlarge(image, size)
 
 
@@ -106,7 +106,7 @@ class Examples:
     def plus(
         self, network: Network, sources: Sequence[Source], labels: Sequence[Label]
     ) -> "Examples":
-        """These and more. A picture that its class has already is not embedded again."""
+        """These examples and new ones. A picture that its class already has is skipped."""
         _check_labels([*self.classes, *labels], len(labels), len(sources))
         known, fresh = set(zip(self.labels, self.digests, strict=True)), []
         faults: list[str] = []

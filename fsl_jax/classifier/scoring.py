@@ -94,7 +94,7 @@ def check_transduction(table: Array, ways: int, queries: int, self_training: boo
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
-    """For a function whose first two arguments are a head and its variables."""
+    """Compile, at exact precision, a function whose first argument is a head."""
     return jax.jit(precision.exact(function), static_argnums=0)
 
 
@@ -120,6 +120,6 @@ def _self_train(
 
 
 def _to_draw(head: Head, scores: Scores) -> Scores:
-    """Without the extras that no gallery shows."""
+    """The scores with only the extra that a gallery draws."""
     name = head.drawn_as and head.drawn_as.value
     return Scores(scores.logits, {name: scores.extras[name]} if name else {})

@@ -10,7 +10,7 @@ DEFAULT_HEAD = "ridge"
 
 
 def open_network(source: str) -> Network:
-    """That of a finished run, a hub name, or a folder with published weights."""
+    """The network of a finished run, a hub name, or a folder with published weights."""
     if "://" in source or Path(source, "checkpoints").expanduser().is_dir():
         from fsl_jax.workdir import Workdir  # Orbax is slow to import
 

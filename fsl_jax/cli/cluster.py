@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def joined(arguments: argparse.Namespace) -> Iterator[None]:
-    """Enter it before anything uses a device."""
+    """Join the job that the flags name, if any. This must come before any use of a device."""
     given = arguments.coordinator, arguments.processes, arguments.process_id
     if given != (None, None, None):
         _check(*given)

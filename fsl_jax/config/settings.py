@@ -154,5 +154,5 @@ SECTIONS: dict[str, Any] = {  # by name, but for `head`, whose options are its o
 
 
 def stages(settings: Any) -> list[str]:
-    """Those that have steps. A run with none stores its initial weights under `train`."""
+    """The stages that have steps. A run with none stores its initial weights under `train`."""
     return [stage for stage in STAGES if getattr(settings, stage).steps] or ["train"]

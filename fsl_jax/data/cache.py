@@ -59,7 +59,7 @@ class Entry:
         self.scratch = self.folder / "scratch"
 
     def load(self, stamp: str, read: Callable[[], Listing]) -> Dataset:
-        """`stamp` stands for the state of the files, and `read` is called if it is new."""
+        """The cached dataset. If `stamp`, the files' state, has changed, `read` decodes it anew."""
         with locked(self.folder):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 index = json.loads((self.folder / "index.json").read_bytes())

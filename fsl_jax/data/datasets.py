@@ -74,7 +74,7 @@ def _glyphs(data: DataSettings) -> Dataset:
 
 
 def _locate(data: DataSettings) -> Path:
-    """A folder or an archive."""
+    """The folder or archive that holds the dataset, after any download."""
     if not data.path:
         if data.name in splitting.CIFAR:
             return download.cifar_100()

@@ -20,7 +20,10 @@ class TooSmall(UserError):
 def check_split(
     split: Split, task: Task, section: str, labeled_fraction: float = 1.0, per_class: int = 0
 ) -> None:
-    """`section` names the options that set the task, and `per_class` caps the images in use."""
+    """Raise `TooSmall` if the split cannot give the task, with `per_class` images of each in use.
+
+    `section` names the options that set the task, for the cure.
+    """
     classes = task.ways + task.distractors
     if len(split.classes) < classes:
         ways = len(split.classes) - task.distractors

@@ -55,6 +55,9 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
     description = describe(config, dataset)
     with workdir.claim(description):
         notices.announce(settings, dataset, workdir)
+        for teacher in (each for stage in plan for each in stage.objective.teachers.values()):
+            tested = dataset.splits[settings.eval.split]
+            notices.warn_of_seen_classes(tested, teacher.classes, "a teacher")
         images = Feed(training.images, devices.resident_bytes(data.device_gb))
         for stage in plan:
             weights = train(stage, weights, images, workdir, description, settings.checkpoint_every)

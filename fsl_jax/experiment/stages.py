@@ -81,10 +81,13 @@ def check_trainable(settings: Settings, model: Model, weights: Weights) -> None:
 
 def _with_teachers(objective: Objective) -> Objective:
     """Open the runs that its terms name. A mistake in a user's part shows here, before any work."""
-    teachers, _ = {}, objective.augmentations
+    objective.augmentations  # noqa: B018 (it imports and checks them)
+    teachers = {}
     for path in {term.teacher for term in objective.terms.values()} - {"", AVERAGE}:
         network = Workdir(path).trained().network
         weights = {part: network.weights[part] for part in ("encoder", "classifier")}
-        same_classes = network.training_classes == objective.split.classes
-        teachers[path] = Teacher(network.model, weights, same_classes)
+        classes = network.training_classes
+        teachers[path] = Teacher(
+            network.model, weights, classes, classes == objective.split.classes
+        )
     return dataclasses.replace(objective, teachers=teachers)

@@ -23,7 +23,7 @@ def _modules() -> dict[str, str]:
 
 
 def names() -> list[str]:
-    """Those of the heads that come with fsl_jax."""
+    """The names of the heads that come with fsl_jax."""
     return list(_modules())
 
 

@@ -20,7 +20,7 @@ class Logistic(Ridge):
 
     @nn.nowrap
     def measured_scale(self, shots: float) -> None:
-        """Ridge regression's does not carry over."""
+        """None is known: the scale measured for ridge regression does not carry over."""
 
     def _kernel(self, vectors: Array, labels: Array, weights: Array) -> Array:
         """Newton's method with the softmax's curvature bounded by 1/2, and Nesterov's momentum.

@@ -23,7 +23,7 @@ class Linear(NamedTuple):
 
 
 class Ridge(VectorHead):
-    """On unit vectors."""
+    """Fits a linear classifier to the support's unit vectors, in closed form."""
 
     calibrated: ClassVar[bool] = True
 

@@ -72,7 +72,7 @@ def shapes(tree: Any) -> Any:
 
 
 def published_architecture(name: str) -> str:
-    """That of a hub name or a folder. Empty for a backbone that trains from scratch."""
+    """The architecture behind a hub name or a folder. Empty for any other backbone."""
     return pretrained.architecture(name) if pretrained.is_source(name) else ""
 
 

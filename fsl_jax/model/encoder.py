@@ -56,7 +56,7 @@ class Encoder(nn.Module):
 
     @property
     def dtype(self) -> Any:
-        """That of the backbone's products. A module without the field is taken for float32."""
+        """The type of the backbone's operands. A module without that field counts as float32."""
         return getattr(self.backbone, "dtype", jnp.float32)
 
     @property

@@ -52,12 +52,12 @@ class Network:
 
     @functools.cached_property
     def token_shape(self) -> tuple[int, ...]:
-        """[P, C]."""
+        """The shape [P, C] of one image's tokens."""
         image = jax.ShapeDtypeStruct((1, self.image_size, self.image_size, 3), "uint8")
         return jax.eval_shape(self.model.encoder.apply, self.weights["encoder"], image).shape[1:]
 
     def changed(self, overrides: Mapping[str, Any], also: tuple[str, ...] = ()) -> "Network":
-        """With other options. A head that did not train here takes a form that needs no training.
+        """This network with other options. A new head takes a form that needs no training.
 
         Args:
             overrides: Dotted options, as for `loading.override`.

@@ -47,7 +47,7 @@ class Errors(NamedTuple):
         return 100 * self.confusion / np.where(totals, totals, np.nan)
 
     def ranked_classes(self) -> np.ndarray:
-        """Those that episodes drew, the least accurate first."""
+        """The classes that episodes drew, the least accurate first."""
         drawn = np.flatnonzero(self.confusion.any(1))
         return drawn[np.argsort(self.shares.diagonal()[drawn], kind="stable")]
 

@@ -18,7 +18,7 @@ COLOURS = ("red", "yellow")
 
 
 class Shown:
-    """Class n has support image n and query n."""
+    """The episode that is drawn. Class n has support image n and query n."""
 
     def __init__(self, sample: Sample, seed: int) -> None:
         task, split = Task(min(sample.task.ways, MOST_WAYS), 1, 1), sample.split
@@ -52,7 +52,7 @@ class Shown:
         return [Tile(image) for image in self.support_images]
 
     def heat_maps(self, images: np.ndarray, values: Array) -> list[Tile]:
-        """Of values [Q, N, P], those between each query and its own class."""
+        """Lay over image n the values [Q, N, P] between query n and its own class."""
         return [
             Tile(attention.heat_map(image, np.asarray(values[n, n]), self.grids))
             for n, image in enumerate(images)

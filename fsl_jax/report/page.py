@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def encode(image: Image.Image, kind: str = "png") -> bytes:
-    """`kind` is png, or jpeg for photographs."""
+    """The image as a file's bytes. `kind` is png, or jpeg for photographs."""
     image.convert("RGB").save(buffer := io.BytesIO(), kind)
     return buffer.getvalue()
 

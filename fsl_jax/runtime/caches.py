@@ -15,7 +15,7 @@ def cache_dir() -> Path:
 
 
 def check_disk(folder: Path, needed_bytes: int, work: str) -> None:
-    """`folder` is in the cache."""
+    """Refuse `work` that needs more room than the cache's `folder` has."""
     if needed_bytes > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"{work} needs {needed_bytes / 1e9:,.1f} GB in {cache_dir()}, which has "

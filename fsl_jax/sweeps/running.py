@@ -48,7 +48,7 @@ def listing(steps: Sequence[Step]) -> str:
 
 
 def finished_rows(job: Job) -> list[results.Row]:
-    """Empty until the job is done."""
+    """The job's rows of results. Empty until the job is done."""
     wanted = _record(job.workdir).get(job.key, [])
     rows = [row for row in results.read(job.workdir) if row["accuracies"] in wanted]
     return rows if len(rows) == len(wanted) else []

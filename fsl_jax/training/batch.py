@@ -52,6 +52,7 @@ class Teacher:
 
     model: Model
     weights: Weights
+    classes: tuple[str, ...] = ()  # that a finished run trained on
     same_classes: bool = True
 
     def encode(self, images: Array) -> Any:
@@ -124,7 +125,7 @@ class Batch:
 
     @functools.cached_property
     def tokens(self) -> Array:
-        """Those of `images`: [B, P, C]."""
+        """The tokens of `images`: [B, P, C]."""
         return self.encode(self.images)
 
     def view(self, number: int) -> Array:
@@ -180,7 +181,7 @@ class Batch:
         self.metrics[name] = self.mean(values)
 
     def mean(self, values: Array) -> Array:
-        """Of a value for each image [B, ...]. A single number stays as it is."""
+        """The step's mean of a value for each image [B, ...]. A single number stays as it is."""
         values = jnp.asarray(values, jnp.float32)
         if not values.ndim:
             return values

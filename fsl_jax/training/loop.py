@@ -98,7 +98,7 @@ class History:
         return {"validation": accuracy}
 
     def snapshot(self, done: int, state: step.State) -> step.State:
-        """A copy, because the next step reuses the buffers while Orbax writes."""
+        """Copy the state to the host: the next step reuses its buffers while Orbax writes."""
         self._read_pending(done)  # a bad loss is named before the weights that follow from it
         state = jax.tree.map(np.array, state)
         self._check_finite(state, "A weight", done)
@@ -131,7 +131,7 @@ def _take_steps(
     checkpoint_every: int,
     signal: Callable[[], int],
 ) -> None:
-    """From the step after the history's last, until the stage ends or a signal stops it."""
+    """Train on from the history's last step, until the stage ends or a signal stops it."""
     first, options = history.about["step"], stage.objective.options
     validations = np.linspace(0, options.steps, max(options.validations, 1) + 1).round()[1:]
     point_every = int(np.clip(options.steps // CURVE_POINTS, 10, 100))
@@ -164,7 +164,7 @@ def _take_steps(
 
 
 def _pacer(signal: Callable[[], int]) -> Callable[[Metrics], bool]:
-    """Call it after each step. It waits for an earlier one, and says whether to stop here.
+    """A function to call after each step. It waits for an earlier one, and says whether to stop.
 
     A signal may reach just one process, and all must stop at the same step. So they vote, and
     read the vote a few steps later, when that costs no wait.

@@ -52,12 +52,12 @@ class Objective:
 
     @property
     def model(self) -> Model:
-        """As this stage runs it."""
+        """The model, with the kind of tokens that this stage trains on."""
         return self.whole_model
 
     @property
     def images(self) -> int:
-        """How many a step has."""
+        """The number of images in a step."""
         raise NotImplementedError
 
     @property
@@ -67,12 +67,12 @@ class Objective:
         return (*encoder, *self._parts_after_encoder(), *self.terms)
 
     def draw(self, key: Array, first: int) -> Iterator[Drawn]:
-        """For step `first`, and those after it."""
+        """The rows and labels of step `first`, and of each step after it."""
         raise NotImplementedError
 
     @functools.cached_property
     def terms(self) -> dict[str, Term]:
-        """Those that have a weight: the stage's own, then the user's."""
+        """The terms whose weight is not 0, by name: the stage's own, then the user's."""
         terms = self._own_terms()
         for name, part in self.options.terms.items():
             section = self._section(name)
@@ -91,7 +91,7 @@ class Objective:
 
     @functools.cached_property
     def augmentations(self) -> list[Callable[[Array, Array], Array]]:
-        """The user's, in the order of their names."""
+        """The user's augmentations, in the order of their names."""
         parts = sorted(self.options.augmentations.items())
         return [_built(part, f"{self.stage}.augmentations.{name}") for name, part in parts]
 
@@ -179,7 +179,7 @@ class Objective:
         teacher, own = self.teachers[term.teacher], self.model.encoder
         encoder = teacher.model.encoder.clone(kind=own.kind, grids=own.grids)
         model = dataclasses.replace(teacher.model, encoder=encoder)
-        return Teacher(model, weights[term.teacher], teacher.same_classes)
+        return dataclasses.replace(teacher, model=model, weights=weights[term.teacher])
 
     def _own_terms(self) -> dict[str, Term]:
         raise NotImplementedError

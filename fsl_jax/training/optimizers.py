@@ -27,7 +27,7 @@ def learning_rate(stage: StageSettings) -> optax.Schedule:
 
 
 def optimizer(stage: StageSettings) -> optax.GradientTransformation:
-    """For parameters grouped by part, as in `Weights`."""
+    """The stage's optimiser, for parameters that are grouped by part as in `Weights`."""
     rate, decay = learning_rate(stage), stage.weight_decay
     if stage.optimizer == "sgd":
         rule = optax.chain(optax.add_decayed_weights(decay), optax.sgd(rate, 0.9, nesterov=True))

@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
 
 
 def initial_state(objective: Objective, weights: Weights, key: Array) -> State:
-    """On the host. An earlier stage's terms are left behind, and this one's start afresh."""
+    """A stage's first state, on the host. Its terms start afresh, and earlier ones are dropped."""
     weights = jax.device_get({part: weights[part] for part in MODEL_PARTS})
     if objective.options.steps:
         weights |= jax.device_get(objective.init_terms(weights, key))

@@ -104,7 +104,7 @@ class Checkpoints:
             self._writing = self._writer.submit(self._write, step, _items(checkpoint))
 
     def wait(self) -> None:
-        """Until the last save is complete."""
+        """Wait until the last save is complete."""
         parallel.on_leader(lambda: self._writing.result() if self._writing else None)
 
     def _write(self, step: int, items: Items) -> None:
@@ -220,7 +220,7 @@ def _checksum(item: dict[str, Any]) -> str:
 
 @contextlib.contextmanager
 def _quiet_orbax() -> Iterator[None]:
-    """It warns of every restore without a template, and logs what it then raises."""
+    """Silence Orbax, which warns of every restore without a template, and logs what it raises."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

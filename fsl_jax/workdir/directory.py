@@ -178,7 +178,7 @@ class Workdir:
         self.write(name, _json({"format": FORMAT} | content))
 
     def write(self, name: str, content: bytes, in_place: bool = False) -> None:
-        """All or nothing, unless `in_place`, which suits a file that a reader keeps open."""
+        """Write a file whole or not at all. `in_place` suits one that a reader keeps open."""
         parallel.on_leader(lambda: self._write(self.path / name, content, in_place))
 
     def _write(self, path: epath.Path, content: bytes, in_place: bool) -> None:

@@ -30,7 +30,7 @@ def _busy(directory: str) -> UserError:
 
 @contextlib.contextmanager
 def file_lock(directory: str) -> Iterator[Callable[[], None]]:
-    """The kernel drops it with its process."""
+    """Lock a local directory. The kernel drops the lock when its process ends."""
     Path(directory).mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(Path(directory, LOCK), timeout=0).acquire()

@@ -29,7 +29,7 @@ def write(
     confusion: collections.Counter[tuple[str, str]],
     summary: Sequence[str],
 ) -> None:
-    """`confusion` counts (true label, given label) over all photos, of which `entries` are some."""
+    """Write the page of `entries`. `confusion` counts (true, given) labels over all photos."""
     answered = [(prediction, answer) for prediction, answer in entries if answer]
     answered.sort(key=lambda entry: (entry[0].unknown, entry[0].label, entry[0].ranked[0][1]))
     photos = _pictures([prediction.path for prediction, _ in answered], PHOTO_SIDE)
@@ -73,7 +73,7 @@ def _card(
 
 
 def _pictures(paths: Sequence[str | Path], side: int) -> Iterator[Image.Image | None]:
-    """None for a file that is gone, as a saved classifier's examples may be."""
+    """A thumbnail of each file, or None if it is gone, as a saved classifier's examples may be."""
     for image in read_images(paths, side):
         yield Image.fromarray(image) if isinstance(image, np.ndarray) else None
 

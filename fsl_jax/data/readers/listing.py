@@ -64,7 +64,7 @@ class Tree:
         return [f"{folder}/{name}" for name in self.files[folder] if is_image(name)]
 
     def images(self, folder: Path) -> list[str]:
-        """At any depth."""
+        """The image files under a folder, at any depth."""
         return self.own_images(folder) + [i for c in self.children[folder] for i in self.images(c)]
 
     @functools.cached_property
