@@ -9,9 +9,13 @@ from jax import Array
 from jax.scipy import linalg
 
 from fsl_jax import ops
-from fsl_jax.heads.base import VectorHead, check_episode, unit_support, without_absent
+from fsl_jax.heads.base import UnitHead, check_episode, without_absent
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
+
+
+class Unit(NamedTuple):
+    vectors: Array  # [..., 1, C]
 
 
 class Linear(NamedTuple):
@@ -22,7 +26,7 @@ class Linear(NamedTuple):
     present: Array  # [N]
 
 
-class Ridge(VectorHead):
+class Ridge(UnitHead):
     """Fits a linear classifier to the support's unit vectors, in closed form."""
 
     calibrated: ClassVar[bool] = True
@@ -30,17 +34,20 @@ class Ridge(VectorHead):
     penalty: float = option(1.0, least=1e-4)  # on the squared norm of the kernel
     scale: float = option(10.0)
 
+    def prepare(self, tokens: Array) -> Unit:
+        return Unit(super().prepare(tokens))
+
     def fit(self, support: Support) -> Linear:
-        vectors, labels, _ = ops.examples(unit_support(support))
+        vectors, labels, _ = ops.examples(Support(support.tokens.vectors, support.mask))
         # Every class weighs the same in all, however many examples it has.
         shots = labels.sum(0)
         weights = labels @ (shots.mean(where=support.present) / jnp.maximum(shots, 1))
         centre = weights @ vectors / weights.sum()
         return Linear(centre, self._kernel(vectors - centre, labels, weights), support.present)
 
-    def __call__(self, state: Linear, query: Array, training: Training | None = None) -> Scores:
+    def __call__(self, state: Linear, query: Unit, training: Training | None = None) -> Scores:
         check_episode(state, query, Linear)
-        logits = self.scale * (ops.normalize(query.mean(1)) - state.centre) @ state.kernel
+        logits = self.scale * (query.vectors[:, 0] - state.centre) @ state.kernel
         return Scores(without_absent(logits, state.present), {})
 
     @nn.nowrap
