@@ -9,6 +9,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("FSL_JAX_CACHE", str(Path(tempfile.gettempdir(), "fsl_jax_test_cache")))
 os.environ["FSL_JAX_CIFAR_URL"] = "http://127.0.0.1:1/"  # no test may reach the real server
 
+import jax
 from helpers import PRETRAINING, reduced_run, train_args
 
 from fsl_jax import runtime
@@ -39,3 +40,11 @@ def pretrained(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("pretrained") / "run"
     reduced_run("simpleshot", workdir, PRETRAINING)
     return workdir
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules of many tiny programs, which take far longer to optimise than to run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -150,6 +150,7 @@ if __name__ == "__main__":
     cluster.add_arguments(parser)
     arguments = parser.parse_args()
     caches.use_compilation_cache()
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
     with cluster.joined(arguments):
         outcome = {case: take_steps(case) for case in CASES} | {"evaluation": evaluation()}
         arguments.out.write_bytes(pickle.dumps(outcome | {"devices": jax.device_count()}))

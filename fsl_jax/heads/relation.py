@@ -54,7 +54,8 @@ class Relation(Head):
         check_episode(state, query, Classes)
         pairs = state.maps + query.as_query[:, None]
         x = _adaptive_max_pool(nn.relu(self.bn1(_square(pairs), training)))
-        x = nn.relu(self.bn2(self.conv2(x), training)).max((2, 3))
+        x = nn.relu(self.bn2(self.conv2(x), training))
+        x = ops.largest(x.reshape(*x.shape[:2], -1, self.width), 2)
         return Scores(without_absent(self.fc2(nn.relu(self.fc1(x)))[..., 0], state.present), {})
 
     def loss(
@@ -78,5 +79,5 @@ def _adaptive_max_pool(x: Array) -> Array:
     """[Q, N, H, W, C] -> [Q, N, 5, 5, C], with the windows that PyTorch takes."""
     edges = np.arange(POOLED_SIDE + 1) * x.shape[2] / POOLED_SIDE
     windows = [slice(math.floor(edges[i]), math.ceil(edges[i + 1])) for i in range(POOLED_SIDE)]
-    x = jnp.stack([x[:, :, window].max(2) for window in windows], 2)
-    return jnp.stack([x[:, :, :, window].max(3) for window in windows], 3)
+    x = jnp.stack([ops.largest(x[:, :, window], 2) for window in windows], 2)
+    return jnp.stack([ops.largest(x[:, :, :, window], 3) for window in windows], 3)

@@ -84,7 +84,7 @@ class SSFormers(Head):
             attention *= stays / (1 - self.attention_dropout)
         similarity = aligned_cosine(query.value, values, attention)  # Eq. 6 and 7
         if self.matching == "patch":
-            logits = similarity.max(-1).sum(-1)  # Eq. 8
+            logits = ops.largest(similarity, -1).sum(-1)  # Eq. 8
         else:
             logits = jnp.trace(similarity, axis1=-2, axis2=-1)
         return Scores(without_absent(logits.T, real.any(1)), {"kept": kept, "partner": partner})
@@ -119,7 +119,7 @@ class SSFormers(Head):
         if self.matching == "cosine":
             return jnp.einsum("qpc,npc->qn", query, ops.normalize(ops.class_maps(support)))
         similarity = jnp.einsum("qpc,njc->qpnj", query, ops.normalize(_patches(*support)))
-        return jnp.where(jax.lax.collapse(support.mask, 1), similarity, -1).max(-1).sum(1)
+        return ops.largest(jnp.where(jax.lax.collapse(support.mask, 1), similarity, -1), -1).sum(1)
 
 
 def aligned_cosine(query_v: Array, support_v: Array, attention: Array) -> Array:

@@ -8,7 +8,7 @@ from fsl_jax.ops.masked import (
     masked_softmax,
     prototypes,
 )
-from fsl_jax.ops.neighbours import best_claims, mutual_neighbours, top1
+from fsl_jax.ops.neighbours import best_claims, largest, mutual_neighbours, top1
 from fsl_jax.ops.similarity import cosine, inverse_norm, normalize, paired_cosine, squared_distance
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "cosine",
     "examples",
     "inverse_norm",
+    "largest",
     "masked_mean",
     "masked_softmax",
     "mutual_neighbours",

@@ -1,5 +1,9 @@
 """Mutual nearest neighbours, by gather and top-k."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,6 +12,23 @@ def top1(x: Array) -> tuple[Array, Array]:
     """The largest value along the last axis, and its first index."""
     value, index = lax.top_k(x, 1)
     return value[..., 0], index[..., 0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def largest(x: Array, axis: int) -> Array:
+    """`x.max(axis)`, with a gradient that goes by the winner's index.
+
+    JAX's own looks for values equal to the maximum. Where XLA recomputes them with other rounding,
+    it finds none, and the gradient is NaN.
+    """
+    return x.max(axis)
+
+
+@largest.defjvp
+def _follow_the_winner(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    won = lax.broadcasted_iota(int, x.shape, axis % x.ndim) == x.argmax(axis, keepdims=True)
+    return largest(x, axis), jnp.where(won, tangent, 0).sum(axis)
 
 
 def _nearest_columns(similarity: Array) -> tuple[Array, Array]:
