@@ -48,3 +48,10 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_compiled_programs():
+    """Each holds memory mappings, of which Linux allows a process only 65,530 by default."""
+    yield
+    jax.clear_caches()
