@@ -30,7 +30,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from fsl_jax import experiment, runtime
+from fsl_jax import experiment
 from fsl_jax.config import checks, loading
 from fsl_jax.data import datasets
 from fsl_jax.data.feed import Feed
@@ -40,6 +40,7 @@ from fsl_jax.evaluation import episodes
 from fsl_jax.experiment.stages import initial_weights, make_stage
 from fsl_jax.model import building
 from fsl_jax.runtime import caches, parallel
+from fsl_jax.runtime.memory import reusing_freed_memory
 from fsl_jax.training import step
 from fsl_jax.types import Bound
 
@@ -197,9 +198,8 @@ PARTS = {part.__name__: part for part in (generate, load, speed, run)}
 
 
 def do(part: str, scratch: Path) -> None:
-    runtime.reuse_freed_memory()  # as the command line does
-    caches.use_compilation_cache()
-    PARTS[part](scratch)
+    with reusing_freed_memory(), caches.compilation_cache():  # as the command line does
+        PARTS[part](scratch)
 
 
 def main() -> None:

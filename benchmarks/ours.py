@@ -3,9 +3,6 @@
 import functools
 import math
 import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from measure import Timing, repeat, seconds
-from workloads import CLASSES, EPISODES, PER_CLASS, Expected, Workload
+from workloads import CLASSES, Expected, Workload
 
 from fsl_jax import heads, runtime
 from fsl_jax.config import checks
@@ -25,9 +22,10 @@ from fsl_jax.evaluation.episodes import Protocol, episodes_per_call, evaluate, p
 from fsl_jax.heads.variables import init_variables
 from fsl_jax.model import building
 from fsl_jax.runtime import devices, parallel, precision
+from fsl_jax.runtime.memory import reusing_freed_memory
 from fsl_jax.training import step
-from fsl_jax.training.objectives import Episodic
-from fsl_jax.types import Bound, Support
+from fsl_jax.training.objectives import Episodic, Objective, WholeClass
+from fsl_jax.types import Bound, Scores, Support
 
 COMPILE_EVENTS = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
@@ -37,26 +35,27 @@ def _as_the_command_line(measure: Callable[..., Timing]) -> Callable[..., Timing
 
     @functools.wraps(measure)
     def wrapped(*arguments: Any) -> Timing:
-        runtime.reuse_freed_memory()
-        timing = measure(*arguments)
+        with reusing_freed_memory():
+            timing = measure(*arguments)
         timing.peak_bytes = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         return timing
 
     return wrapped
 
 
-def device() -> dict[str, Any]:
+def device(tiny: bool) -> dict[str, Any]:
     runtime.reuse_freed_memory()
-    size, dtype = 2048 if devices.on_cpu() else 8192, precision.compute_dtype("auto")
+    size = 64 if tiny else 2048 if devices.on_cpu() else 8192
+    dtype = precision.compute_dtype("auto")
     matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
     square = jax.jit(lambda x: precision.einsum("ij,jk->ik", x, x, dtype))
-    fastest = min(repeat(lambda: square(matrix).block_until_ready(), 1.0).seconds)
+    fastest = min(repeat(lambda: square(matrix).block_until_ready(), 0 if tiny else 1).seconds)
     return {
         "devices": devices.describe(),
         "accelerator": not devices.on_cpu(),
         "cores": os.cpu_count(),
         "jax": jax.__version__,
-        "matmul_dtype": jnp.dtype(dtype).name,
+        "dtype": jnp.dtype(dtype).name,
         "matmul_peak_flops": 2 * size**3 / fastest * jax.device_count(),
     }
 
@@ -74,9 +73,9 @@ def _head(work: Workload, token_shape: tuple[int, ...]) -> Bound:
     return Bound(head, jax.device_get(init(jax.random.PRNGKey(0))))
 
 
-def _logits(work: Workload, head: Bound, tokens: Any) -> jax.Array:
+def _scores(work: Workload, head: Bound, tokens: Any) -> Scores:
     support, query, _ = work.task.unpack(tokens)
-    return heads.score(head.module.bind(head.variables), Support.full(support), query).logits
+    return heads.score(head.module.bind(head.variables), Support.full(support), query)
 
 
 def expected(work: Workload, from_pixels: bool) -> Expected:
@@ -90,12 +89,13 @@ def expected(work: Workload, from_pixels: bool) -> Expected:
             tokens = work.features(work.task.images)
             head = _head(work, tokens.shape[1:])
             weights = {"head": head.variables}
-        logits = np.asarray(jax.jit(functools.partial(_logits, work, head))(tokens))
-    return Expected(weights, images[:4] if from_pixels else None, tokens, logits)
+        logits, extras = jax.device_get(jax.jit(functools.partial(_scores, work, head))(tokens))
+    kept = float(extras["kept"].mean()) if "kept" in extras else None
+    return Expected(weights, images[:4] if from_pixels else None, tokens, logits, kept)
 
 
 @_as_the_command_line
-def test_episodes(work: Workload, repeats: int, episodes: int = EPISODES) -> Timing:
+def test_episodes(work: Workload, repeats: int, episodes: int) -> Timing:
     """From the test split's pixels to the accuracy of every episode."""
     model, weights = _model(work)
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
@@ -123,7 +123,7 @@ def head_on_cached_features(work: Workload) -> Timing:
     tokens = work.features()
     head = _head(work, tokens.shape[1:])
     prepare = jax.jit(precision.exact(functools.partial(head.module.apply, method="prepare")))
-    chunks = tokens.reshape(100, -1, *tokens.shape[1:])
+    chunks = tokens.reshape(-1, CLASSES * 2, *tokens.shape[1:])
     jax.block_until_ready(prepare(head.variables, chunks[0]))
     once, parts = 0.0, []
     for chunk in chunks:
@@ -136,19 +136,21 @@ def head_on_cached_features(work: Workload) -> Timing:
     del parts
     features = Feed(table, math.inf)
     del table
-    index = class_index(np.full(CLASSES, PER_CLASS))
+    index, total = class_index(np.full(CLASSES, work.machine.per_class)), work.machine.episodes
 
     def run(episodes: int) -> None:
         for episode, guess in predictions(head, features, index, work.task, episodes):
             (guess == episode.labels).mean(1)
 
-    batch = episodes_per_call(features, work.task, EPISODES)
+    batch = episodes_per_call(features, work.task, total)
     compiling = seconds(lambda: run(batch))
-    episodes = int(np.clip(work.budget / 3 / seconds(lambda: run(batch)), 1, EPISODES // batch))
+    episodes = int(
+        np.clip(work.machine.budget / 3 / seconds(lambda: run(batch)), 1, total // batch)
+    )
     episodes *= batch
-    timing = repeat(lambda: run(episodes), work.budget, EPISODES / episodes)
+    timing = repeat(lambda: run(episodes), work.machine.budget, total / episodes)
     timing.seconds = [each + once for each in timing.seconds]
-    timing.compile_seconds, timing.extrapolated = compiling, episodes + batch <= EPISODES
+    timing.compile_seconds, timing.extrapolated = compiling, episodes + batch <= total
     return timing
 
 
@@ -157,11 +159,14 @@ def training_step(work: Workload) -> Timing:
     """Sampling, augmentation, patches, forward, backward and update."""
     model, weights = _model(work)
     split, key = work.split(), jax.random.PRNGKey(0)
-    objective = Episodic(model, checks.settings(work.config()).train, split)
+    settings = checks.settings(work.config())
+    objective: Objective = Episodic(model, settings.train, split)
+    if work.pretraining:
+        objective = WholeClass(model, settings.pretrain, split)
     state = parallel.replicate(step.initial_state(objective, weights, key))
     take_step = step.make_step(objective)
     batches = step.batches(objective, Feed(split.images, math.inf), key, 0)
-    count = 10 if work.accelerator else 2
+    count = 10 if work.machine.accelerator else 2
 
     def run() -> None:
         nonlocal state
@@ -169,13 +174,12 @@ def training_step(work: Workload) -> Timing:
             state, metrics = take_step(state, next(batches))
         jax.block_until_ready((state, metrics))
 
-    timing = repeat(run, work.budget, 1 / count)
+    timing = repeat(run, work.machine.budget, 1 / count)
     # The backward pass costs two forward passes. What rematerialisation repeats is not counted.
-    encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    if flops := assessment.episode_flops(
-        encoder, head, objective.options.task, split.images.shape[1]
-    ):
-        timing.flops = 3 * flops * objective.options.episodes_per_step
+    encoder, task = Bound(objective.model.encoder, weights["encoder"]), settings.train.task
+    head = assessment.BASELINE if work.pretraining else Bound(model.head, weights["head"])
+    if flops := assessment.episode_flops(encoder, head, task, split.images.shape[1]):
+        timing.flops = 3 * flops * objective.images / task.images
     return timing
 
 
@@ -184,29 +188,6 @@ def validation(work: Workload) -> Timing:
     """One validation of the `small` recipe's size, as training repeats it."""
     model, weights = _model(work)
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    split, protocol = work.split(), Protocol((work.task,), 1000, images_per_class=120)
+    episodes = max(work.machine.episodes // 10, 1)
+    split, protocol = work.split(), Protocol((work.task,), episodes, images_per_class=120)
     return repeat(lambda: evaluate(encoder, [head], split, protocol), 0)
-
-
-def commands() -> dict[str, Timing]:
-    """From the shell: a run of one step in each stage, so nearly all start-up and compilation."""
-    one_step = ["--config=configs/ssformers.py", "--config.eval.episodes=100"]
-    one_step += ["--config.pretrain.steps=1", "--config.train.steps=1"]
-    with tempfile.TemporaryDirectory() as folder:
-        runs = {
-            "--help": ["--help"],
-            "one-step run, empty caches": [*one_step, f"--workdir={folder}/cold"],
-            "one-step run, warm caches": [*one_step, f"--workdir={folder}/warm"],
-        }
-        run = functools.partial(
-            subprocess.run,
-            check=True,
-            capture_output=True,
-            env=os.environ | {"FSL_JAX_CACHE": folder},
-        )
-        return {
-            name: Timing(
-                [seconds(functools.partial(run, [sys.executable, "-m", "fsl_jax.main", *words]))]
-            )
-            for name, words in runs.items()
-        }

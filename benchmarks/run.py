@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import commands
 import easyfsl_peers
 import ours
+import photos
 import torch
 import torch_peers
 from measure import Timing, isolated
-from workloads import EPISODES, Workload
+from workloads import Machine, Workload
 
 from fsl_jax import heads
 
@@ -25,33 +27,35 @@ PAPERS = ("ssformers", "can")
 PUBLISHED, TUNED, EASYFSL = "PyTorch as published", "PyTorch tuned", "easyfsl"
 TARGETS = {  # speed-ups on two CPU cores, and on an H100
     ("test", PUBLISHED): (60, 100),
-    ("head", TUNED): (4, 4),
+    ("test", TUNED): (2, 2),
+    ("head", TUNED): (2, 4),
     ("step", PUBLISHED): (1.2, 3),
-    ("step", TUNED): (None, 1.3),
+    ("step", TUNED): (1, 1.3),
+    ("photos", photos.PEER): (1.2, 1.2),
     ("protonet", EASYFSL): (2, 10),
     ("tim", EASYFSL): (10, 100),
     ("pt_map", EASYFSL): (10, 100),
 }
+UNTUNED = {"ways": 10, "shots": 3, "size": 44}  # a shape that no default was chosen on
 
 Row = dict[str, Any]
 
 
 @dataclasses.dataclass
 class Benchmark:
-    device: dict[str, Any]
+    machine: Machine
+    peak_flops: float
     quick: bool
     only: str
 
-    def workloads(
-        self, methods: Any, shots: tuple[int, ...] = (1, 5), ways: int = 5
-    ) -> Iterator[Workload]:
-        for method in methods:
-            for count in shots:
-                work = Workload(
-                    method, count, self.device["accelerator"], 0.5 if self.quick else 2, ways
-                )
-                if re.search(self.only, str(work)):
-                    yield work
+    def workloads(self, methods: Any, *more: dict[str, Any], shots: Any = (1, 5)) -> list[Workload]:
+        """Each method at these `shots`, and unless the run is quick, in `more` shapes."""
+        shapes = [*({"shots": count} for count in shots), *(() if self.quick else more)]
+        every = (Workload(self.machine, method, **shape) for method in methods for shape in shapes)
+        chosen = [work for work in every if re.search(self.only, str(work))]
+        if self.machine.tiny:  # one shape of each method
+            chosen = list({work.method: work for work in chosen}.values())
+        return chosen
 
     def row(
         self,
@@ -61,46 +65,57 @@ class Benchmark:
         theirs: Timing | None = None,
         kind: str = "",
     ) -> Row:
-        peak = self.device["matmul_peak_flops"]
         return {
             "name": name,
             "peer": peer,
             "speedup": theirs and theirs.median / own.median,
-            "target": TARGETS.get((kind, peer or ""), (None, None))[self.device["accelerator"]],
+            "target": TARGETS.get((kind, peer or ""), (None, None))[self.machine.accelerator],
             "fsl_jax": own.summary()
-            | {"share_of_matmul_peak": own.flops and own.flops / own.median / peak},
+            | {"share_of_matmul_peak": own.flops and own.flops / own.median / self.peak_flops},
             "peer_timing": theirs and theirs.summary(),
         }
 
     def test(self) -> Iterator[Row]:
-        for work in self.workloads(PAPERS):
-            theirs = isolated(torch_peers.published_test_episodes, work, _expected(work, True))
-            own = isolated(ours.test_episodes, work, 1 if self.quick else 3)
-            yield self.row(f"{EPISODES:,} test episodes, {work}", own, PUBLISHED, theirs, "test")
+        episodes = self.machine.episodes
+        peers = {TUNED: torch_peers.tuned_test_episodes}
+        for work in self.workloads(PAPERS, UNTUNED):
+            expected, name = _expected(work, True), f"{episodes:,} test episodes, {work}"
+            own = isolated(ours.test_episodes, work, 1 if self.quick else 3, episodes)
+            published = {PUBLISHED: torch_peers.published_test_episodes} if work.ways == 5 else {}
+            for peer, timed in (peers | published).items():
+                theirs = isolated(timed, work, expected)
+                yield self.row(name, own, peer, theirs, "test") | {"kept": expected.kept}
 
     def heads(self) -> Iterator[Row]:
-        large = () if self.quick else self.workloads(PAPERS, (10,), 20)
-        for work in (*self.workloads(PAPERS), *large):
-            theirs = isolated(torch_peers.tuned_head, work, _expected(work, False))
+        works = self.workloads(PAPERS, {"ways": 20, "shots": 10}, {"ways": 10, "shots": 3})
+        works += self.workloads(["ssformers"], {"shots": 5, "unrelated_patches": True}, shots=())
+        for work in works:
+            expected = _expected(work, False)
+            theirs = isolated(torch_peers.tuned_head, work, expected)
             own = isolated(ours.head_on_cached_features, work)
-            yield self.row(f"head, {work}", own, TUNED, theirs, "head" if work.ways == 5 else "")
+            yield self.row(f"head, {work}", own, TUNED, theirs, "head") | {"kept": expected.kept}
+
+    def pretraining(self) -> Iterator[Row]:
+        for backbone in ("conv4", "resnet12"):
+            for size in (32,) if self.quick else (32, UNTUNED["size"]):
+                work = Workload(self.machine, "ssformers", size=size, pretraining=backbone)
+                if re.search(self.only, str(work)):
+                    theirs = isolated(torch_peers.pretraining_step, work, _expected(work, True))
+                    own = isolated(ours.training_step, work)
+                    yield self.row(f"pre-training step, {work}", own, TUNED, theirs, "step")
 
     def steps(self) -> Iterator[Row]:
-        for work in self.workloads(PAPERS):
-            # Compiling PyTorch's step takes most of a minute on a CPU.
-            peers = (PUBLISHED,) if self.quick else (PUBLISHED, TUNED)
+        for work in self.workloads(PAPERS, UNTUNED):
             expected, own = _expected(work, True), isolated(ours.training_step, work)
-            for peer in peers:
-                theirs = isolated(torch_peers.training_step, work, expected, peer == TUNED)
-                yield self.row(f"training step, {work}", own, peer, theirs, "step")
+            for peer in (TUNED, PUBLISHED) if work.ways == 5 else (TUNED,):
+                theirs = isolated(torch_peers.episodic_step, work, expected, peer == TUNED)
+                yield self.row(f"episodic step, {work}", own, peer, theirs, "step")
 
     def others(self) -> Iterator[Row]:
         with_target = [method for method, peer in TARGETS if peer == EASYFSL]
         rest = [name for name in heads.names() if name not in (*PAPERS, *with_target)]
-        for work in (
-            *self.workloads(with_target),
-            *self.workloads(rest, () if self.quick else (5,)),
-        ):
+        works = self.workloads(with_target) + self.workloads(rest, {"shots": 5}, shots=())
+        for work in self.workloads(["protonet", "ridge"]) if self.machine.tiny else works:
             if work.method not in easyfsl_peers.PEERS:
                 yield self.row(f"head, {work}", isolated(ours.head_on_cached_features, work))
                 continue
@@ -111,26 +126,23 @@ class Benchmark:
             yield self.row(f"head, {work}", own, EASYFSL, theirs, work.method)
 
     def overheads(self) -> Iterator[Row]:
-        if self.quick:
-            return
-        for name, timing in ours.commands().items():
-            yield self.row(f"fsl-jax {name}", timing)
-        for work in self.workloads(PAPERS, (1,)):
+        for name, timing in commands.timings(self.machine):
+            yield self.row(name, timing)
+        for work in self.workloads(["can"] if self.quick else PAPERS, shots=(1,)):
             yield self.row(f"one validation, {work}", isolated(ours.validation, work))
-        for work in self.workloads(("can",), (1,)):  # for their peak memory
-            for episodes in (EPISODES // 10, EPISODES * 10):
+        for work in self.workloads(["can"], {"shots": 1}, shots=()):  # for their peak memory
+            for episodes in (self.machine.episodes // 10, self.machine.episodes * 10):
                 own = isolated(ours.test_episodes, work, 1, episodes)
                 yield self.row(f"{episodes:,} test episodes, {work}", own)
 
     def photos(self) -> Iterator[Row]:
-        import photos
-
-        yield from isolated(photos.rows, self.quick)
+        for name, own, theirs in photos.timings(self.machine, self.quick):
+            yield self.row(name, own, theirs and photos.PEER, theirs, "photos")
 
 
 PARTS: dict[str, Callable[[Benchmark], Iterator[Row]]] = {
     name: getattr(Benchmark, name)
-    for name in ("test", "heads", "steps", "others", "overheads", "photos")
+    for name in ("test", "heads", "pretraining", "steps", "others", "overheads", "photos")
 }
 
 
@@ -140,7 +152,7 @@ def _expected(work: Workload, from_pixels: bool) -> Any:
 
 
 def _line(row: Row) -> str:
-    line = f"{row['name']:50}"
+    line = f"{row['name']:62}"
     if own := row.get("fsl_jax"):
         line += f"{own['median_seconds']:9.3f} s"
     if row["peer"]:
@@ -155,14 +167,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.json")
-    parser.add_argument("--quick", action="store_true", help="the rows with targets, in 5 minutes")
+    parser.add_argument("--quick", action="store_true", help="the main rows only")
+    parser.add_argument("--tiny", action="store_true", help="try every part out, at a tiny size")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--only", default="", metavar="REGEX", help="as in 'can 5-way 1-shot'")
     arguments = parser.parse_args()
 
-    device = isolated(ours.device) | {"torch": torch.__version__}
+    tiny, quick = arguments.tiny, arguments.quick or arguments.tiny
+    device = isolated(ours.device, tiny) | {"torch": torch.__version__}
     print(device, flush=True)
-    benchmark, rows = Benchmark(device, arguments.quick, arguments.only), []
+    budget = 0 if tiny else 0.5 if quick else 2
+    machine = Machine(device["accelerator"], device["dtype"] == "bfloat16", budget, tiny)
+    benchmark, rows = Benchmark(machine, device["matmul_peak_flops"], quick, arguments.only), []
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         for row in PARTS[part](benchmark):

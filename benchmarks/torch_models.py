@@ -1,7 +1,7 @@
 """SSFormers and CAN in plain PyTorch, computed directly as the papers state them.
 
 Each module takes its initial values from fsl_jax's variables, so that outputs can be compared.
-Heads take support [E, N, S, P, C] and query [E, Q, P, C].
+Heads take support [E, N, S, P, C] and query [E, Q, P, C], as their `prepare` returns them.
 """
 
 from typing import Any
@@ -11,6 +11,8 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+Tensors = list[Tensor]
 
 
 def _parameter(array: np.ndarray) -> nn.Parameter:
@@ -74,24 +76,24 @@ class SSFormers(nn.Module):
             linear(params[name]) for name in ("w_query", "w_key", "w_value")
         )
 
-    def forward(self, support: Tensor, query: Tensor) -> Tensor:
-        support = support.flatten(2, 3)
-        keys = self.key(support)
-        relation = torch.einsum("eqpc,enjc->eqpnj", self.query(query), keys) / keys.shape[-1] ** 0.5
+    def prepare(self, tokens: Tensor) -> tuple[Tensors, Tensors]:
+        """What an image brings to the support, and to the query."""
+        keys, values = self.key(tokens), self.value(tokens)
+        as_query = [self.query(tokens), F.normalize(values, dim=-1)]
+        return [keys / keys.shape[-1] ** 0.5, values], as_query
+
+    def forward(self, support: Tensors, query: Tensors) -> Tensor:
+        (keys, values), (queries, unit_values) = (x.flatten(2, 3) for x in support), query
+        relation = torch.einsum("eqpc,enjc->eqpnj", queries, keys)
         claim, nearest = relation.detach().flatten(3).max(-1)
         rivals = nearest[..., None] == nearest[..., None, :]
         winner = claim[..., None, :].masked_fill(~rivals, -torch.inf).argmax(-1)
-        kept = winner == torch.arange(query.shape[2], device=query.device)
+        kept = winner == torch.arange(queries.shape[2], device=queries.device)
         attention = (relation * kept[..., None, None]).softmax(-1)
-        aligned = F.normalize(
-            torch.einsum("eqpnj,enjc->eqnpc", attention, self.value(support)), dim=-1
-        )
-        similarity = torch.einsum(
-            "eqic,eqnpc->eqnip", F.normalize(self.value(query), dim=-1), aligned
-        )
-        return similarity.amax(-1).sum(-1)
+        aligned = F.normalize(torch.einsum("eqpnj,enjc->eqnpc", attention, values), dim=-1)
+        return torch.einsum("eqic,eqnpc->eqnip", unit_values, aligned).amax(-1).sum(-1)
 
-    def loss(self, support: Tensor, query: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
+    def loss(self, support: Tensors, query: Tensors, labels: Tensor, classes: Tensor) -> Tensor:
         return F.cross_entropy(self(support, query).flatten(0, 1), labels.flatten())
 
 
@@ -107,24 +109,27 @@ class CAN(nn.Module):
         kernel = self.meta(pooled.flatten(0, 2)).view(pooled.shape)
         return ((correlation * kernel[..., None, :]).mean(-1) / 0.025).softmax(-1)
 
-    def attend(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+    def prepare(self, tokens: Tensor) -> tuple[Tensors, Tensors]:
+        return [tokens], [tokens, 1 / tokens.norm(dim=-1, keepdim=True).clamp(1e-12)]
+
+    def attend(self, support: Tensors, query: Tensors) -> tuple[Tensor, Tensor]:
         """The pooled class maps [E, Q, N, C], and the attended query maps [E, Q, N, P, C]."""
-        maps = support.mean(2)
-        units = F.normalize(query, dim=-1), F.normalize(maps, dim=-1)
+        maps, (tokens, to_unit) = support[0].mean(2), query
+        units = tokens * to_unit, F.normalize(maps, dim=-1)
         correlation = torch.einsum("eqic,enjc->eqnij", *units)
         maps = maps[:, None] * (1 + self.fuse(correlation.transpose(-1, -2)))[..., None]
-        return maps.mean(3), query[:, :, None] * (1 + self.fuse(correlation))[..., None]
+        return maps.mean(3), tokens[:, :, None] * (1 + self.fuse(correlation))[..., None]
 
-    def forward(self, support: Tensor, query: Tensor) -> Tensor:
+    def forward(self, support: Tensors, query: Tensors) -> Tensor:
         pooled, attended = self.attend(support, query)
         return 7 * (F.normalize(pooled, dim=-1) * F.normalize(attended.mean(3), dim=-1)).sum(-1)
 
-    def loss(self, support: Tensor, query: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
+    def loss(self, support: Tensors, query: Tensors, labels: Tensor, classes: Tensor) -> Tensor:
         pooled, attended = self.attend(support, query)
         cosines = (F.normalize(pooled, dim=-1)[..., None, :] * F.normalize(attended, dim=-1)).sum(
             -1
         )
-        positions = query.shape[2]
+        positions = attended.shape[3]
         metric = F.cross_entropy(
             7 * cosines.flatten(0, 1), labels.view(-1, 1).expand(-1, positions)
         )
@@ -143,6 +148,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone(config.backbone, weights["encoder"]["params"]["backbone"])
         self.head = head(config.method, weights)
+        self.classifier = linear(**weights["classifier"]["params"])
         self.patches = config.features.kind == "pyramid"
 
     def forward(self, views: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from fsl_jax.errors import UserError, check_choice, suggest
 from fsl_jax.runtime import signals
-from fsl_jax.runtime.memory import memory_advice
+from fsl_jax.runtime.memory import memory_advice, reusing_freed_memory
 
 VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
@@ -70,12 +70,10 @@ def _run(words: list[str]) -> None:
         raise UserError(f"`fsl-jax {verb}` takes no {OVERRIDE}* options.")
     arguments = parser.parse_args(words, argparse.Namespace(overrides=overrides))
 
-    from fsl_jax import runtime  # only now, so that --help need not wait for JAX
-    from fsl_jax.runtime import caches
+    from fsl_jax.runtime import caches  # only now, so that --help need not wait for JAX
 
-    runtime.reuse_freed_memory()
-    caches.use_compilation_cache()
-    command.run(arguments)
+    with reusing_freed_memory(), caches.compilation_cache():
+        command.run(arguments)
 
 
 def _split_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -17,7 +17,12 @@ from fsl_jax.main import main
 from fsl_jax.runtime import caches
 
 runtime.reuse_freed_memory()
-caches.use_compilation_cache()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache():
+    with caches.compilation_cache():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ def test_streamed_and_resident_rows_are_the_same():
     rng = np.random.default_rng(0)
     table = rng.integers(0, 256, (50, 4, 3), np.uint8)
     indices = rng.integers(0, 50, (9, 7, 2), np.int32)
-    take = parallel.pmap(lambda _, rows: parallel.gather(rows.take()))
+    take = parallel.Mapped(lambda _, rows: parallel.gather(rows.take()))
     for limit in (0, np.inf):
         feed = Feed(table, limit)
         assert feed.streams == (limit == 0)

@@ -140,7 +140,8 @@ def test_sinkhorn_meets_its_marginals_even_where_the_kernel_underflows():
     costs = rng.normal(size=(6, 3, 5)).astype(np.float32)
     costs[:, 0, 0] += 500
     supply, demand = (rng.dirichlet(np.ones(size), 5).T for size in (6, 3))
-    plan, _ = jax.jit(sinkhorn, static_argnums=3)(-costs.swapaxes(0, 1), supply, demand, 200)
+    solve = jax.vmap(lambda *problem: sinkhorn(*problem, 200), -1, -1)
+    plan, _ = jax.jit(solve)(-costs.swapaxes(0, 1), supply, demand)
     np.testing.assert_allclose(plan.sum(0), supply, atol=1e-5)
     np.testing.assert_allclose(plan.sum(1), demand, atol=1e-5)
 

@@ -18,6 +18,7 @@ from fsl_jax.classifier.core import Answer, Classifier
 from fsl_jax.classifier.examples import name_of
 from fsl_jax.data.readers.images import Source
 from fsl_jax.errors import UserError, some
+from fsl_jax.runtime.caches import compilation_cache
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
@@ -57,15 +58,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.unknown_label = unknown_label
         self.transductive = transductive
 
+    @compilation_cache()
     def fit(self, X: Any, y: Any) -> Self:
         """Learn the examples `X` with the labels `y`, and forget any others."""
         return self._take(Classifier(self._open().network).plus(_sources(X), _labels(y)))
 
+    @compilation_cache()
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Add examples, of old or new classes. `classes` is not needed, and is ignored."""
         so_far = self._classifier if hasattr(self, "classes_") else self._open()
         return self._take(so_far.plus(_sources(X), _labels(y)))
 
+    @compilation_cache()
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         least = self._classifier.least_similarity(self.unknown)
@@ -79,6 +83,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             return self.classes_[chosen]
         return self._with_unknown()[chosen]
 
+    @compilation_cache()
     def predict_proba(self, X: Any) -> np.ndarray:
         """[photos, classes]. A photo that cannot be read gives a warning, and a row of NaN."""
         check_is_fitted(self)

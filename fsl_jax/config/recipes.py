@@ -91,7 +91,7 @@ def _pretrained_steps(head: heads.Head) -> int:
 
 def _paper(config: ConfigDict, preset: Preset) -> None:
     """SSFormers' ResNet-12 recipe, which methods without a published one here take too."""
-    config.backbone.update(name="resnet12", remat=config.features.kind == "pyramid")
+    config.backbone.name = "resnet12"
     config.features.update(size=84, grids=(4, 2))
     config.pretrain.update(
         steps=350 * (preset.training_images // 128),

@@ -1,29 +1,39 @@
 """Rows of a table for a pmapped function, whether or not the table fits on the device."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import flax.struct
 import jax
 import numpy as np
 
-from fsl_jax.data.threads import map_ahead
-from fsl_jax.runtime import parallel
+from fsl_jax.data.threads import CORES, map_ahead
+from fsl_jax.runtime import devices, parallel
 from fsl_jax.types import positions
 
 THREADS = 2
+MOST_CALLS = 8
 
 
-class Rows(NamedTuple):
-    table: Any
+@flax.struct.dataclass
+class Rows:
+    """Some rows of a table. Its arrays are flat, since a TPU pads a short last axis many times."""
+
+    columns: list[Any]  # each [rows, values]
     index: Any
+    layout: tuple[Any, tuple[tuple[int, ...], ...]] = flax.struct.field(pytree_node=False)
 
     def take(self) -> Any:
-        """Inside pmap: this device's rows."""
-        return jax.tree.map(
-            lambda x: x.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            self.table,
+        """Inside pmap: this device's rows, in the table's own shapes."""
+        structure, shapes = self.layout
+        taken = (
+            x.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for x in self.columns
         )
+        pairs = zip(taken, shapes, strict=True)
+        return structure.unflatten(x.reshape(*self.index.shape, *shape) for x, shape in pairs)
 
 
 class Feed:
@@ -34,21 +44,41 @@ class Feed:
 
     def __init__(self, table: Any, resident_bytes: float) -> None:
         self.row_bytes, self.positions = row_bytes(table), positions(table, 1)
-        self.streams = sum(leaf.nbytes for leaf in jax.tree.leaves(table)) > resident_bytes
-        self._table = table if self.streams else parallel.share_whole(table)
+        leaves, structure = jax.tree.flatten(table)
+        self._layout = structure, tuple(leaf.shape[1:] for leaf in leaves)
+        columns = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+        self.streams = sum(column.nbytes for column in columns) > resident_bytes
+        self._columns = columns if self.streams else parallel.share_whole(columns)
 
     def rows(self, index: np.ndarray) -> Rows:
         """Divide the first axis of `index` among the devices."""
         index = parallel.divide(index)
         if not self.streams:
-            return Rows(self._table, index)
-        batch = jax.tree.map(lambda x: np.take(x, index.reshape(len(index), -1), 0), self._table)
+            return Rows(self._columns, index, self._layout)
+        batch = [np.take(x, index.reshape(len(index), -1), 0) for x in self._columns]
         in_order = np.arange(index[0].size, dtype=np.int32).reshape(index.shape[1:])
-        return Rows(parallel.place(batch), parallel.to_each(in_order))
+        return Rows(parallel.place(batch), parallel.to_each(in_order), self._layout)
 
     def map(self, fetch: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """`fetch` of each item, in order. When streaming, a thread reads ahead of the device."""
         return map_ahead(fetch, items, THREADS) if self.streams else map(fetch, items)
+
+
+def overlapped(call: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """The result of a pmapped `call` of each item, on the host and in order.
+
+    An accelerator has the next call queued while the host reads this one. A CPU takes a call on
+    each core, since XLA leaves many small operations to a single one.
+    """
+    items = iter(items)
+    if devices.on_cpu() and jax.device_count() == 1:  # several must meet in the same order
+        for item in itertools.islice(items, 1):  # alone, so that it compiles once
+            yield jax.device_get(call(item))
+        threads = min(CORES, MOST_CALLS)
+        yield from map_ahead(lambda item: jax.device_get(call(item)), items, threads)
+    else:
+        for result, _ in itertools.pairwise(itertools.chain(map(call, items), [None])):
+            yield jax.device_get(result)
 
 
 def row_bytes(table: Any) -> int:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from fsl_jax.config.settings import Settings
 from fsl_jax.data import sampling
-from fsl_jax.data.feed import Feed, Rows, row_bytes
+from fsl_jax.data.feed import Feed, Rows, overlapped, row_bytes
 from fsl_jax.data.sampling import Episode, Task
 from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
@@ -122,12 +122,10 @@ def predictions(
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
     batches = itertools.islice(stream, math.ceil(episodes / batch))
     fed = features.map(lambda episode: (episode, features.rows(episode.rows)), batches)
-    dispatched = ((episode, run(variables, rows)) for episode, rows in fed)
     with progress(f"{task.ways}-way {task.shots}-shot", episodes, "episode") as bar:
-        # Pairing keeps one call in flight while the host reads the one before it.
-        for (episode, guess), _ in itertools.pairwise(itertools.chain(dispatched, [((), ())])):
+        for episode, guess in overlapped(lambda both: (both[0], run(variables, both[1])), fed):
             count = min(batch, episodes)
-            yield Episode(*(field[:count] for field in episode)), np.asarray(guess)[:count]
+            yield Episode(*(field[:count] for field in episode)), guess[:count]
             episodes -= count
             bar.update(count)
 
@@ -155,8 +153,8 @@ def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: 
 @functools.cache
 def _predictor(head: Head, task: Task, self_training: bool) -> Any:
     @jax.jit  # so that the two branches below trace it once
-    def predict(variables: Variables, table: Any, rows: Array) -> Array:
-        tokens, query, unlabeled = (Rows(table, part).take() for part in task.unpack(rows))
+    def predict(variables: Variables, rows: Rows, index: Array) -> Array:
+        tokens, query, unlabeled = (rows.replace(index=part).take() for part in task.unpack(index))
         support = Support.full(tokens)
         if task.unlabeled:
             bound = head.bind(variables)
@@ -165,11 +163,12 @@ def _predictor(head: Head, task: Task, self_training: bool) -> Any:
         return scores.logits.argmax(-1)
 
     def run(variables: Variables, rows: Rows) -> Array:
-        episode = functools.partial(predict, variables, rows.table)
-        size = _episode_bytes(row_bytes(rows.table), positions(rows.table, 1), task, self_training)
+        episode = functools.partial(predict, variables, rows)
+        like = jax.eval_shape(Rows.take, rows)
+        size = _episode_bytes(row_bytes(rows.columns), positions(like, 2), task, self_training)
         group = min(max(CPU_GROUP_BYTES // size, 1), len(rows.index))
         in_groups = functools.partial(lax.map, episode, batch_size=group)
         guesses = lax.platform_dependent(rows.index, cpu=in_groups, default=jax.vmap(episode))
         return parallel.gather(guesses)
 
-    return parallel.pmap(run)
+    return parallel.Mapped(run)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from fsl_jax.data.augment import CORRUPTIONS
-from fsl_jax.data.feed import row_bytes
+from fsl_jax.data.feed import overlapped, row_bytes
 from fsl_jax.heads.base import CentredHead, Head, State, fitted, without_absent
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.runtime import caches, devices, parallel
@@ -41,20 +41,19 @@ def embed(
     variables = parallel.replicate((encoder.variables, [head and head.variables for head in heads]))
     batch = _even_batch(len(rows), images_per_call(encoder.module) * jax.device_count())
 
-    def dispatch(start: int) -> list[Prepared]:
+    def share(start: int) -> tuple[np.ndarray, np.ndarray]:
         mine = parallel.divide(rows.take(np.arange(start, start + batch), mode="clip"))
-        return run(variables, (images[mine], mine))
+        return images[mine], mine
 
     tables: list[Any] = []
-    coming = dispatch(0)
+    starts = range(0, len(rows), batch)
     with progress("embed", len(rows), "image") as bar:
-        for start in range(0, len(rows), batch):
-            count, ready = min(batch, len(rows) - start), coming
-            if start + batch < len(rows):
-                coming = dispatch(start + batch)  # the device works while the host copies
+        results = overlapped(lambda start: run(variables, share(start)), starts)
+        for start, ready in zip(starts, results, strict=True):
+            count = min(batch, len(rows) - start)
             tables = tables or [_table(len(rows), t, resident_bytes / len(heads)) for t in ready]
             for table, tokens in zip(*map(jax.tree.leaves, (tables, ready)), strict=True):
-                table[start : start + count] = np.asarray(tokens)[:count]
+                table[start : start + count] = tokens[:count]
             bar.update(count)
     return tables
 
@@ -109,7 +108,7 @@ def _embedder(encoder: Encoder, heads: tuple[Head | None, ...], corruption: str)
             ]
         )
 
-    return parallel.pmap(run)
+    return parallel.Mapped(run)
 
 
 def score(head: Bound, support: Support, query: Prepared, self_training: bool = False) -> Scores:

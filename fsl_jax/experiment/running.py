@@ -18,12 +18,15 @@ from fsl_jax.experiment.sizes import check_sizes
 from fsl_jax.experiment.stages import check_trainable, initial_weights, make_stage
 from fsl_jax.model import building
 from fsl_jax.model.network import Network
-from fsl_jax.runtime import devices
+from fsl_jax.runtime import caches, devices
 from fsl_jax.runtime.console import say
+from fsl_jax.runtime.memory import reusing_freed_memory
 from fsl_jax.training.loop import train
 from fsl_jax.workdir.directory import Workdir, check_processes_agree, describe
 
 
+@reusing_freed_memory()
+@caches.compilation_cache()
 def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
     """Train and test, or resume the same run where it stopped.
 
@@ -75,6 +78,8 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
     return rows
 
 
+@reusing_freed_memory()
+@caches.compilation_cache()
 def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     """Test a finished run again, with other episodes, other data or a head that needs no training.
 

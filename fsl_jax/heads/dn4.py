@@ -31,21 +31,21 @@ class DN4(Head):
     ) -> Scores:
         check_episode(state, query)
         pool, real = lax.collapse(state.tokens.unit, 1, 3), lax.collapse(state.mask, 1, 3)
-        similarity = jnp.einsum("njc,qpc->njqp", pool, query.unit)
-        similarity = jnp.where(real[..., None, None], similarity, BELOW_ANY_COSINE)
+        similarity = jnp.einsum("qpc,njc->qpnj", query.unit, pool)
+        similarity = jnp.where(real, similarity, BELOW_ANY_COSINE)
         # A class with fewer descriptors than `neighbours` averages those that it has.
-        count = jnp.clip(real.sum(1), 1, self.neighbours)[:, None, None]
+        count = jnp.clip(real.sum(1), 1, self.neighbours)
         nearest = _sum_of_largest(similarity, count, self.neighbours) / count
-        return Scores(without_absent(self.scale * nearest.mean(-1).T, state.present), {})
+        return Scores(without_absent(self.scale * nearest.mean(1), state.present), {})
 
 
 def _sum_of_largest(x: Array, count: Array, most: int) -> Array:
-    """Along axis 1. Peeling off a few maxima vectorises over the other axes, as sorting cannot."""
+    """Along the last axis. Peeling off a few maxima vectorises, as sorting cannot."""
     total = jnp.zeros(())
     for _ in range(most):
-        largest = x.max(1)
-        ties = x == largest[:, None]
-        taken = jnp.minimum(ties.sum(1, dtype=x.dtype), count)
+        largest = ops.largest(x, -1)
+        ties = x == largest[..., None]
+        taken = jnp.minimum(ties.sum(-1, dtype=x.dtype), count)
         total, count = total + taken * largest, count - taken
         x = jnp.where(ties, BELOW_ANY_COSINE, x)
     return total

@@ -1,16 +1,17 @@
 """Relation Network (Sung et al., 2018): a small network scores each pair of feature maps."""
 
+import functools
 import math
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fsl_jax import ops
 from fsl_jax.heads.base import Head, check_episode, cross_entropy, without_absent
-from fsl_jax.layers import BatchNorm
+from fsl_jax.layers import BatchNorm, winograd
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
@@ -29,6 +30,17 @@ class Classes(NamedTuple):
     present: Array  # [N]
 
 
+class UnpaddedConv(nn.Module):
+    """A 3 x 3 convolution without bias: [5, 5, ..., C] -> [3, 3, ..., width]."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (3, 3, x.shape[-1], self.width)
+        return winograd.one_tile(x, self.param("kernel", nn.initializers.lecun_normal(), shape))
+
+
 class Relation(Head):
     feature_kinds: ClassVar[tuple[str, ...]] = ("map",)
 
@@ -38,7 +50,7 @@ class Relation(Head):
 
     def setup(self) -> None:
         self.conv1 = nn.Conv(2 * self.width, (3, 3), use_bias=False)
-        self.conv2 = nn.Conv(self.width, (3, 3), padding="VALID", use_bias=False)
+        self.conv2 = UnpaddedConv(self.width)
         self.bn1, self.bn2 = BatchNorm(), BatchNorm()
         self.fc1, self.fc2 = nn.Dense(self.hidden_width), nn.Dense(1)
 
@@ -52,10 +64,12 @@ class Relation(Head):
 
     def __call__(self, state: Classes, query: Halves, training: Training | None = None) -> Scores:
         check_episode(state, query, Classes)
-        pairs = state.maps + query.as_query[:, None]
-        x = _adaptive_max_pool(nn.relu(self.bn1(_square(pairs), training)))
+        # With the positions first, pooling and the convolution work on whole blocks of memory.
+        maps, halves = (jnp.moveaxis(_square(x), 0, 2) for x in (state.maps, query.as_query))
+        pairs = maps[:, :, None] + halves[:, :, :, None]  # [H, W, Q, N, width]
+        x = nn.relu(_adaptive_max_pool(self.bn1(pairs, training)))
         x = nn.relu(self.bn2(self.conv2(x), training))
-        x = ops.largest(x.reshape(*x.shape[:2], -1, self.width), 2)
+        x = functools.reduce(jnp.maximum, lax.collapse(x, 0, 2))
         return Scores(without_absent(self.fc2(nn.relu(self.fc1(x)))[..., 0], state.present), {})
 
     def loss(
@@ -76,8 +90,11 @@ def _square(tokens: Array) -> Array:
 
 
 def _adaptive_max_pool(x: Array) -> Array:
-    """[Q, N, H, W, C] -> [Q, N, 5, 5, C], with the windows that PyTorch takes."""
-    edges = np.arange(POOLED_SIDE + 1) * x.shape[2] / POOLED_SIDE
-    windows = [slice(math.floor(edges[i]), math.ceil(edges[i + 1])) for i in range(POOLED_SIDE)]
-    x = jnp.stack([ops.largest(x[:, :, window], 2) for window in windows], 2)
-    return jnp.stack([ops.largest(x[:, :, :, window], 3) for window in windows], 3)
+    """[H, W, ...] -> [5, 5, ...], with the windows that PyTorch takes."""
+    edges = np.arange(POOLED_SIDE + 1) * len(x) / POOLED_SIDE
+    windows = [range(math.floor(edges[i]), math.ceil(edges[i + 1])) for i in range(POOLED_SIDE)]
+    for axis in (0, 1):
+        lines = [lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])]
+        pooled = [functools.reduce(jnp.maximum, (lines[i] for i in window)) for window in windows]
+        x = jnp.concatenate(pooled, axis)
+    return x

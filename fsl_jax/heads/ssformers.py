@@ -10,7 +10,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fsl_jax import ops
 from fsl_jax.heads.base import Figure, Fitted, Head, check_episode, without_absent
@@ -18,6 +18,11 @@ from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 MASK_RULES = {"mutual": ops.mutual_neighbours, "best_claim": ops.best_claims}
+MATCHINGS = {  # cosines [N, Q, P, P] -> logits [N, Q]
+    "patch": lambda similarity: ops.largest(similarity, -1).sum(-1),  # Eq. 8
+    "cosine": lambda similarity: jnp.trace(similarity, axis1=-2, axis2=-1),
+}
+PATCHES_PER_ROUND = 3
 
 
 class Projections(NamedTuple):
@@ -26,6 +31,7 @@ class Projections(NamedTuple):
     query: Array
     key: Array
     value: Array
+    to_unit: Array  # [..., P], 1 / each value's norm
 
 
 class Classes(NamedTuple):
@@ -50,7 +56,7 @@ class SSFormers(Head):
     near_identity: bool = False  # start with values unchanged, and queries equal to keys
     attention: bool = True  # False is Table 3's row without the transformer layer
     # "cosine" is Table 3's row without patch matching.
-    matching: str = option("patch", choices=("patch", "cosine"))
+    matching: str = option("patch", choices=tuple(MATCHINGS))
 
     @nn.compact
     def prepare(self, tokens: Array) -> Projections | Array:
@@ -59,15 +65,16 @@ class SSFormers(Head):
         channels = tokens.shape[-1]
         widths = {"w_query": self.key_width, "w_key": self.key_width, "w_value": channels}
         init = _identity if self.near_identity else nn.initializers.lecun_normal()
-        return Projections(
-            *(tokens @ self.param(name, init, (channels, width)) for name, width in widths.items())
+        query, key, value = (
+            tokens @ self.param(name, init, (channels, width)) for name, width in widths.items()
         )
+        return Projections(query, key, value, ops.inverse_norm(jnp.sum(value * value, -1)))
 
     def fit(self, support: Support) -> Classes | Fitted:
         if not self.attention:
             return super().fit(support)
-        keys, values = (_patches(x, support.mask) for x in support.tokens[1:])
-        return Classes(keys / self.key_width**0.5, values, jax.lax.collapse(support.mask, 1))
+        keys, values = (_patches(x, support.mask) for x in support.tokens[1:3])
+        return Classes(keys / self.key_width**0.5, values, lax.collapse(support.mask, 1))
 
     def __call__(self, state: Any, query: Any, training: Training | None = None) -> Scores:
         check_episode(state, query, Classes if self.attention else Fitted)
@@ -76,23 +83,22 @@ class SSFormers(Head):
         keys, values, real = state
         relation = jnp.einsum("qpc,njc->qpnj", query.query, keys)  # Eq. 1
         partner, kept = self._sparse_mask(relation, real)  # Eq. 2 to 4
-        # Eq. 5. The mask multiplies the logits, so a dropped patch attends to its class evenly.
-        sparse = jnp.moveaxis(relation, 2, 0) * kept[..., None]  # [N, Q, P, J]
-        attention = ops.masked_softmax(sparse, real[:, None, None])
-        if training is not None and self.attention_dropout:
-            stays = jax.random.bernoulli(training.key, 1 - self.attention_dropout, attention.shape)
-            attention *= stays / (1 - self.attention_dropout)
-        similarity = aligned_cosine(query.value, values, attention)  # Eq. 6 and 7
-        if self.matching == "patch":
-            logits = ops.largest(similarity, -1).sum(-1)  # Eq. 8
+        dropping = training is not None and self.attention_dropout
+        if self.matching == "patch" and not dropping:
+            logits = sparse_matching(query.value, query.to_unit, values, relation, kept, real)
         else:
-            logits = jnp.trace(similarity, axis1=-2, axis2=-1)
+            attention = sparse_attention(relation, kept, real)
+            if training is not None and dropping:
+                stays = jax.random.bernoulli(training.key, 1 - dropping, attention.shape)
+                attention *= stays / (1 - dropping)
+            similarity = aligned_cosine(query.value, query.to_unit, values, attention)
+            logits = MATCHINGS[self.matching](similarity)
         return Scores(without_absent(logits.T, real.any(1)), {"kept": kept, "partner": partner})
 
     def recruit(self, support: Support, unlabeled: Array) -> Support:
         """Section 5.4. A support patch recruits at most one patch, so twice the slots suffice."""
         recruits, joined = mutual_recruits(support, unlabeled)
-        tokens = jax.lax.collapse(unlabeled, 0, 2)[recruits]
+        tokens = lax.collapse(unlabeled, 0, 2)[recruits]
         return Support(
             jnp.concatenate([support.tokens, tokens], 1), jnp.concatenate([support.mask, joined], 1)
         )
@@ -111,26 +117,34 @@ class SSFormers(Head):
 
     def _sparse_mask(self, relation: Array, real: Array) -> tuple[Array, Array]:
         """Each query patch's nearest patch among all classes' [Q, P], and whether it is kept."""
-        relation = jnp.where(real, jax.lax.stop_gradient(relation), -jnp.inf)
-        return jax.vmap(MASK_RULES[self.mask_rule])(jax.lax.collapse(relation, 2))
+        relation = jnp.where(real, lax.stop_gradient(relation), -jnp.inf)
+        return jax.vmap(MASK_RULES[self.mask_rule])(lax.collapse(relation, 2))
 
     def _match_unaligned(self, support: Support, query: Array) -> Array:
         query = ops.normalize(query)
         if self.matching == "cosine":
             return jnp.einsum("qpc,npc->qn", query, ops.normalize(ops.class_maps(support)))
         similarity = jnp.einsum("qpc,njc->qpnj", query, ops.normalize(_patches(*support)))
-        return ops.largest(jnp.where(jax.lax.collapse(support.mask, 1), similarity, -1), -1).sum(1)
+        return ops.largest(jnp.where(lax.collapse(support.mask, 1), similarity, -1), -1).sum(1)
 
 
-def aligned_cosine(query_v: Array, support_v: Array, attention: Array) -> Array:
-    """Cosines [N, Q, P, P] between query values and the aligned prototypes, attention x values.
+def sparse_attention(relation: Array, kept: Array, real: Array) -> Array:
+    """Eq. 5: [Q, P, N, J] -> [N, Q, P, J].
 
-    The prototypes are [N, Q, P, C], and are not built while a class has fewer patches than
-    channels: v . (a V) = (v V^T) . a, and |a V|^2 = a (V V^T) a^T with one V V^T per class.
+    The mask multiplies the logits, so a dropped patch attends to its class evenly.
+    """
+    return ops.masked_softmax(jnp.moveaxis(relation, 2, 0) * kept[..., None], real[:, None, None])
+
+
+def aligned_cosine(query_v: Array, to_unit: Array, support_v: Array, attention: Array) -> Array:
+    """Eq. 6 and 7: cosines [N, Q, P, R] of the query's values with R aligned prototypes.
+
+    Those are attention x values, [N, Q, R, C]. While a class has fewer patches than channels, all
+    P of them cost less unbuilt: v . (a V) = (v V^T) . a, and |a V|^2 = a (V V^T) a^T.
     """
     (queries, positions, channels), (ways, patches, _) = query_v.shape, support_v.shape
-    chex.assert_shape(attention, (ways, queries, positions, patches))
-    if patches < channels:
+    chex.assert_shape(attention, (ways, queries, None, patches))
+    if patches < channels and attention.shape[2] == positions:
         overlap = jnp.moveaxis(jnp.einsum("qic,njc->qinj", query_v, support_v), 2, 0)
         dots = jnp.einsum("nqij,nqpj->nqip", overlap, attention)
         gram = jnp.einsum("njc,nkc->njk", support_v, support_v)
@@ -139,8 +153,43 @@ def aligned_cosine(query_v: Array, support_v: Array, attention: Array) -> Array:
         aligned = jnp.einsum("nqpj,njc->nqpc", attention, support_v)
         dots = jnp.einsum("qic,nqpc->nqip", query_v, aligned)
         squared = jnp.sum(aligned * aligned, -1)
-    query_scale = ops.inverse_norm(jnp.sum(query_v * query_v, -1))
-    return dots * ops.inverse_norm(squared)[:, :, None] * query_scale[..., None]
+    return dots * ops.inverse_norm(squared)[:, :, None] * to_unit[..., None]
+
+
+@jax.custom_jvp
+def sparse_matching(
+    query_v: Array, to_unit: Array, support_v: Array, relation: Array, kept: Array, real: Array
+) -> Array:
+    """Eq. 5 to 8: logits [N, Q], at a cost that follows the number of patches kept.
+
+    All dropped patches have the same prototype, and Eq. 8 takes a maximum. So it is enough to
+    align the kept patches and one other. Each round gathers the next few of every query.
+    """
+    queries, positions = kept.shape
+    _, kept_first = lax.top_k(kept.astype(jnp.float32), positions)
+    size = min(PATCHES_PER_ROUND, positions)
+
+    def align_more(number: Array, best: Array) -> Array:
+        some = lax.dynamic_slice_in_dim(kept_first, number * size, size, 1)
+        at = jnp.arange(queries)[:, None], some
+        attention = sparse_attention(relation[at], kept[at], real)
+        return jnp.maximum(best, aligned_cosine(query_v, to_unit, support_v, attention).max(-1))
+
+    needed = jnp.minimum(kept.sum(1).max() + 1, positions)
+    nothing = jnp.full((len(support_v), queries, positions), -jnp.inf)
+    return lax.fori_loop(0, -(-needed // size), align_more, nothing).sum(-1)
+
+
+@sparse_matching.defjvp
+def _all_patches_at_once(primals: Any, tangents: Any) -> Any:
+    """A loop of unknown length has no reverse derivative, so training aligns every patch."""
+    *_, kept, real = primals
+
+    def matching(query_v: Array, to_unit: Array, support_v: Array, relation: Array) -> Array:
+        attention = sparse_attention(relation, kept, real)
+        return MATCHINGS["patch"](aligned_cosine(query_v, to_unit, support_v, attention))
+
+    return jax.jvp(matching, primals[:4], tangents[:4])
 
 
 def mutual_recruits(support: Support, unlabeled: Array) -> tuple[Array, Array]:
@@ -148,13 +197,13 @@ def mutual_recruits(support: Support, unlabeled: Array) -> tuple[Array, Array]:
     channels = unlabeled.shape[-1]
     similarity = ops.cosine(support.tokens.reshape(-1, channels), unlabeled.reshape(-1, channels))
     similarity = jnp.where(support.mask.reshape(-1, 1), similarity, -jnp.inf)
-    nearest, mutual = ops.mutual_neighbours(jax.lax.stop_gradient(similarity))
+    nearest, mutual = ops.mutual_neighbours(lax.stop_gradient(similarity))
     return nearest.reshape(support.mask.shape), mutual.reshape(support.mask.shape) & support.mask
 
 
 def _patches(tokens: Array, mask: Array) -> Array:
     """[N, S, P, C] -> [N, J, C], with zeros in the padding."""
-    return jax.lax.collapse(jnp.where(mask[..., None], tokens, 0), 1, 3)
+    return lax.collapse(jnp.where(mask[..., None], tokens, 0), 1, 3)
 
 
 def _identity(key: Array, shape: tuple[int, int]) -> Array:

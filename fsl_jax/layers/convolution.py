@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fsl_jax.layers import cpu_convolution
+from fsl_jax.runtime import precision
 
 
 class Conv(nn.Module):
@@ -29,6 +30,9 @@ class Conv(nn.Module):
         init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
         x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
+        if self.size == 1:
+            strided = x[:, :: self.stride, :: self.stride]
+            return precision.einsum("bhwi,io->bhwo", strided, kernel[0, 0], self.dtype)
         by_xla = functools.partial(cpu_convolution.by_xla, stride=self.stride)
         if (self.size, self.stride) != (3, 1):
             return by_xla(x, kernel)

@@ -6,6 +6,7 @@ gradient. Each is bilinear, and their derivatives are each other, so `jax.jvp`, 
 gradients of gradients all work, as they would not with `jax.custom_vjp`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,12 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fsl_jax.layers import winograd
 from fsl_jax.runtime import precision
 
-MOST_VALUES = 2**26  # in a larger layer the shifted copies below would take gigabytes
+CHUNK_VALUES = 2**21
+# Below any of these, Winograd's transforms take longer to run or to compile than they save.
+LEAST_CHANNELS, LEAST_PIXELS, LEAST_PRODUCTS = 32, 128, 10**8
 FEW_CHANNELS = 8  # an image: nine copies of it are smaller than three of the result
 
 
@@ -36,15 +40,66 @@ def by_xla(x: Array, kernel: Array, stride: int = 1) -> Array:
 
 def conv3x3(x: Array, kernel: Array) -> Array:
     """As `by_xla`, for a 3 x 3 kernel at stride 1."""
-    if math.prod(x.shape[:3]) * kernel.shape[-1] > MOST_VALUES:
-        return by_xla(x, kernel)
     return _CONVOLUTION.bind(x, kernel)
 
 
 def _convolve(x: Array, kernel: Array) -> Array:
-    height, (inputs, outputs) = x.shape[1], kernel.shape[2:]
-    if x.dtype == jnp.float32:
+    convolve = functools.partial(_by_shifts, kernel=kernel)
+    if m := _winograd_tile(x, kernel.shape[-1]):
+        transformed = winograd.transformed_kernel(kernel, m)
+        convolve = functools.partial(winograd.convolve, transformed=transformed, m=m)
+    elif x.dtype == jnp.float32:
         return by_xla(x, kernel)
+    if (size := _chunk_size(x, kernel.shape[-1])) == len(x):
+        return convolve(x)
+
+    def add_chunk(number: Array, y: Array) -> Array:
+        # The last chunk overlaps the one before it, as these two operations clip their start.
+        chunk = convolve(lax.dynamic_slice_in_dim(x, number * size, size))
+        return lax.dynamic_update_slice_in_dim(y, chunk, number * size, 0)
+
+    empty = lax.empty((*x.shape[:3], kernel.shape[-1]), jnp.float32)
+    return lax.fori_loop(0, math.ceil(len(x) / size), add_chunk, empty)
+
+
+def _kernel_gradient(x: Array, gradient: Array) -> Array:
+    """x [B, H, W, I] and the result's gradient [B, H, W, O] -> [3, 3, I, O]."""
+    m, size = _winograd_tile(x, gradient.shape[-1]), _chunk_size(x, gradient.shape[-1])
+    of_chunk = functools.partial(winograd.transformed_gradient, m=m) if m else _gradient_by_shifts
+
+    def add_chunk(number: Array, total: Array) -> Array:
+        own, theirs = (
+            lax.dynamic_slice_in_dim(each, number * size, size) for each in (x, gradient)
+        )
+        is_new = jnp.minimum(number * size, len(x) - size) + jnp.arange(size) >= number * size
+        return total + of_chunk(jnp.where(is_new[:, None, None, None], own, 0), theirs)
+
+    if size == len(x):
+        total = of_chunk(x, gradient)
+    else:
+        nothing = jnp.zeros(jax.eval_shape(of_chunk, x, gradient).shape)
+        total = lax.fori_loop(0, math.ceil(len(x) / size), add_chunk, nothing)
+    return winograd.kernel_gradient(total, m) if m else total
+
+
+def _winograd_tile(x: Array, outputs: int) -> int:
+    """The side of Winograd's tiles, or 0 in a small layer. bfloat16 is too coarse for them."""
+    pixels, inputs = math.prod(x.shape[:3]), x.shape[3]
+    large = min(inputs, outputs) >= LEAST_CHANNELS and pixels >= LEAST_PIXELS
+    large &= 9 * pixels * inputs * outputs >= LEAST_PRODUCTS
+    return winograd.best_tile(*x.shape[1:3]) if large and x.dtype == jnp.float32 else 0
+
+
+def _chunk_size(x: Array, outputs: int) -> int:
+    """The images to take at once. The copies of all of them would take gigabytes."""
+    _, height, width, inputs = x.shape
+    channels = 3 * inputs if inputs < FEW_CHANNELS else max(inputs, outputs)
+    most = max(CHUNK_VALUES // (height * width * channels), 1)
+    return math.ceil(len(x) / math.ceil(len(x) / most))
+
+
+def _by_shifts(x: Array, kernel: Array) -> Array:
+    height, (inputs, outputs) = x.shape[1], kernel.shape[2:]
     if inputs < FEW_CHANNELS:
         return _matmul(_shifts(_shifts(x, 2), 1), kernel.reshape(-1, outputs))
     # One product gives what each of the kernel's rows makes of every row of the image.
@@ -56,8 +111,7 @@ def _convolve(x: Array, kernel: Array) -> Array:
     return above + level + below
 
 
-def _kernel_gradient(x: Array, gradient: Array) -> Array:
-    """x [B, H, W, I], the result's gradient [B, H, W, O] -> [3, 3, I, O], by one product."""
+def _gradient_by_shifts(x: Array, gradient: Array) -> Array:
     inputs, outputs = x.shape[-1], gradient.shape[-1]
     few = inputs < FEW_CHANNELS
     if x.dtype == jnp.float32:

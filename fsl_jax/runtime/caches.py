@@ -1,13 +1,19 @@
 """Where decoded images and compiled programs are kept between runs."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import platformdirs
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from fsl_jax.errors import UserError
+
+_FOLDER, _LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 
 
 def cache_dir() -> Path:
@@ -23,8 +29,24 @@ def check_disk(folder: Path, needed_bytes: int, work: str) -> None:
         )
 
 
-def use_compilation_cache() -> None:
-    """Keep compiled programs between runs, unless the user has set up JAX's cache already."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+@contextlib.contextmanager
+def compilation_cache() -> Iterator[None]:
+    """Within it, compiled programs are kept between runs. A user's own JAX cache is left alone."""
+    folder = cache_dir() / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if jax.config.values[_FOLDER] is not None or not os.access(folder, os.W_OK):
+        yield
+        return
+    before = {name: jax.config.values[name] for name in (_FOLDER, _LEAST_SECONDS)}
+    _configure({_FOLDER: str(folder), _LEAST_SECONDS: 0})
+    try:
+        yield
+    finally:
+        _configure(before)
+
+
+def _configure(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        jax.config.update(name, value)
+    reset_cache()  # JAX looks at those values only once

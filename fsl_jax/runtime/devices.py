@@ -4,7 +4,10 @@ These are decisions of the host. Code that is traced branches by `lax.platform_d
 so that one program is right for whichever device it is compiled for.
 """
 
+from typing import Any
+
 import jax
+import psutil
 
 CPU_WORKING_BYTES, ACCELERATOR_WORKING_BYTES = 2**24, 2**30
 
@@ -23,6 +26,20 @@ def resident_bytes(gigabytes: float) -> float:
     if gigabytes:
         return gigabytes * 1e9
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 6e9) / 4
+
+
+def needed_bytes(compiled: Any) -> int:
+    """The memory that a compiled program takes on each device, with its arguments."""
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return int(held + sizes.temp_size_in_bytes)
+
+
+def memory_bytes() -> float:
+    """What a program may take of a device. A CPU leaves half of its memory to everything else."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return 0.9 * statistics["bytes_limit"]
+    return psutil.virtual_memory().total / 2 / jax.local_device_count()
 
 
 def describe() -> str:

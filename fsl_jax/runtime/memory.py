@@ -4,11 +4,19 @@ import contextlib
 import ctypes
 import platform
 import re
+import threading
 from collections.abc import Iterator
+
+import psutil
 
 from fsl_jax.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_KEEPING = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
+_USUAL = {_M_ARENA_MAX: 0, _M_MMAP_MAX: 65_536, _M_TRIM_THRESHOLD: 2**26}
+GROWTH_BYTES, WATCH_SECONDS = 2**26, 0.02
+
+_keepers: list[None] = []  # an entry for each caller that still wants the memory kept
 
 
 def reuse_freed_memory() -> None:
@@ -17,11 +25,53 @@ def reuse_freed_memory() -> None:
     XLA's CPU backend allocates its scratch space anew at each call, and the page faults cost
     about as much as a small network's arithmetic.
     """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    _keepers.append(None)
+    _set_allocator(_KEEPING)
+
+
+@contextlib.contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """As `reuse_freed_memory` for a while, keeping no more than the work needs at once."""
+    if not _set_allocator(_KEEPING):
+        yield
+        return
+    _keepers.append(None)
+    done = threading.Event()
+    threading.Thread(target=_release_strays, args=(done,), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        _keepers.pop()
+        if not _keepers:
+            _set_allocator(_USUAL)
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set_allocator(settings: dict[int, int]) -> bool:
+    if is_glibc := platform.libc_ver()[0] == "glibc":
+        for setting in settings.items():
+            ctypes.CDLL(None).mallopt(*setting)
+    return is_glibc
+
+
+def _release_strays(done: threading.Event) -> None:
+    """Whenever the process grows past its highest size, return the free blocks to the kernel.
+
+    glibc often cannot put an aligned block where the same block just was (its bug 14581). Left
+    alone, a process ends up with four or five copies of a step's scratch space.
+    """
+    process, highest = psutil.Process(), 0
+    while not done.wait(WATCH_SECONDS):
+        if process.memory_info().rss > highest + GROWTH_BYTES:
+            ctypes.CDLL(None).malloc_trim(0)
+            highest = max(highest, process.memory_info().rss)
+
+
+def ran_out(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error))
+    )
 
 
 @contextlib.contextmanager
@@ -32,9 +82,7 @@ def memory_advice(settings: str) -> Iterator[None]:
     except UserError:
         raise
     except (RuntimeError, ValueError, MemoryError) as error:  # JAX raises either of the first two
-        if not isinstance(error, MemoryError) and not re.search(
-            "RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)
-        ):
+        if not ran_out(error):
             raise
         gist = str(error).partition("\n")[0][:200].rstrip(".") or "on the host"
         raise UserError(f"Memory ran out ({gist}). {settings}") from error

@@ -94,21 +94,33 @@ def highest(number: int) -> Any:
 
 @functools.cache
 def _pmax() -> Any:
-    return pmap(lambda _, number: lax.pmax(number, DEVICES))
+    return Mapped(lambda _, number: lax.pmax(number, DEVICES))
 
 
-def pmap(function: Callable[[Any, Any], Any], donate: bool = False) -> Any:
-    """Map `function(whole, share)`, at exact precision. Every device must return the same."""
-    # The share is wrapped because pmap matches a flat `in_axes` to leaves, not arguments, whenever
-    # their numbers happen to agree, as they do for a head with no variables.
-    mapped = jax.pmap(
-        precision.exact(lambda whole, shares: function(whole, *shares)),
-        DEVICES,
-        in_axes=(None, (0,)),
-        out_axes=None,
-        donate_argnums=(0,) if donate else (),
-    )
-    return lambda whole, share: mapped(whole, (share,))
+class Mapped:
+    """`function(whole, share)` under pmap, at exact precision. Every device must return the same.
+
+    With `donate`, the result reuses the buffers of `whole`.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any], donate: bool = False) -> None:
+        self.function, self.donate = precision.exact(function), donate
+        # The share is wrapped because pmap matches a flat `in_axes` to leaves, not arguments,
+        # whenever their numbers happen to agree, as they do for a head with no variables.
+        self._mapped = jax.pmap(
+            lambda whole, shares: self.function(whole, *shares),
+            DEVICES,
+            in_axes=(None, (0,)),
+            out_axes=None,
+            donate_argnums=(0,) if donate else (),
+        )
+
+    def __call__(self, whole: Any, share: Any) -> Any:
+        return self._mapped(whole, (share,))
+
+    def compiled(self, whole: Any, share: Any) -> Any:
+        """The program that a call with these arguments runs, without running it."""
+        return self._mapped.lower(whole, (share,)).compile()
 
 
 def _sharding(*axes: str) -> NamedSharding:

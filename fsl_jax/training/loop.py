@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -135,9 +136,10 @@ def _take_steps(
     first, options = history.about["step"], stage.objective.options
     validations = np.linspace(0, options.steps, max(options.validations, 1) + 1).round()[1:]
     point_every = int(np.clip(options.steps // CURVE_POINTS, 10, 100))
-    take_step = step.make_step(stage.objective)
     batches = step.batches(stage.objective, images, stage.key, first)
-    state, pace = parallel.replicate(state), _pacer(signal)
+    state, pace, batch = parallel.replicate(state), _pacer(signal), next(batches)
+    take_step = step.fitting_step(stage.objective, state, batch)
+    batches = itertools.chain([batch], batches)
     with progress(stage.name, options.steps, "step", first, keep=True) as bar:
         for done, batch in zip(range(first + 1, options.steps + 1), batches, strict=False):
             state, metrics = take_step(state, batch)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from fsl_jax.config.settings import StageSettings
+from fsl_jax.training.muon import muon
 
 
 def learning_rate(stage: StageSettings) -> optax.Schedule:
@@ -26,8 +26,11 @@ def learning_rate(stage: StageSettings) -> optax.Schedule:
     return schedule
 
 
-def optimizer(stage: StageSettings) -> optax.GradientTransformation:
-    """The stage's optimiser, for parameters that are grouped by part as in `Weights`."""
+def optimizer(stage: StageSettings, dtype: Any = jnp.float32) -> optax.GradientTransformation:
+    """The stage's optimiser, for parameters that are grouped by part as in `Weights`.
+
+    `dtype` is that of the backbone's operands, which Muon's products take on an accelerator.
+    """
     rate, decay = learning_rate(stage), stage.weight_decay
     if stage.optimizer == "sgd":
         rule = optax.chain(optax.add_decayed_weights(decay), optax.sgd(rate, 0.9, nesterov=True))
@@ -36,16 +39,8 @@ def optimizer(stage: StageSettings) -> optax.GradientTransformation:
     elif stage.optimizer == "adamw":
         rule = optax.adamw(rate, weight_decay=decay)
     else:
-        rule = optax.contrib.muon(
-            rate, weight_decay=decay, consistent_rms=0.2, muon_weight_dimension_numbers=_muon_axes
-        )
+        rule = muon(rate, decay, dtype)
     slower_backbone = optax.masked(
         optax.scale(stage.backbone_rate), lambda parts: {part: part == "encoder" for part in parts}
     )
     return optax.chain(rule, slower_backbone)
-
-
-def _muon_axes(params: Any) -> Any:
-    """Muon orthogonalises the convolutions' updates. Adam takes the other parameters."""
-    kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
-    return jax.tree.map(lambda param: kernel if param.ndim == 4 else None, params)

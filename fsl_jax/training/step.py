@@ -1,5 +1,6 @@
 """The training step, for every stage and method."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import optax
 from jax import Array
 
 from fsl_jax.data.feed import Feed, Rows
-from fsl_jax.runtime import parallel
+from fsl_jax.runtime import devices, parallel
+from fsl_jax.runtime.console import say
+from fsl_jax.runtime.memory import ran_out
 from fsl_jax.training import optimizers
 from fsl_jax.training.batch import Metrics
 from fsl_jax.training.objectives import MODEL_PARTS, Drawn, Labels, Objective
@@ -61,9 +64,31 @@ def batches(objective: Objective, images: Feed, key: Any, first: int) -> Iterato
     return images.map(fetch, objective.draw(sampling_key, first))
 
 
-def make_step(objective: Objective) -> Any:
+def fitting_step(objective: Objective, state: State, inputs: Inputs) -> parallel.Mapped:
+    """`make_step`'s step. If that does not fit in a device, one that recomputes its activations.
+
+    Recomputing costs a third more arithmetic, and changes no result.
+    """
+    take_step, encoder = make_step(objective), objective.whole_model.encoder
+    if getattr(encoder.backbone, "remat", True) or encoder.frozen:
+        return take_step
+    try:
+        too_large = devices.needed_bytes(take_step.compiled(state, inputs)) > devices.memory_bytes()
+    except RuntimeError as error:  # a TPU's compiler refuses such a program itself
+        if not (too_large := ran_out(error)):
+            raise
+    if not int(parallel.highest(int(too_large))):
+        return take_step
+    say(f"{objective.stage}: recomputing activations, so that a step fits in memory")
+    encoder = encoder.clone(backbone=encoder.backbone.clone(remat=True))
+    model = dataclasses.replace(objective.whole_model, encoder=encoder)
+    return make_step(dataclasses.replace(objective, whole_model=model))
+
+
+def make_step(objective: Objective) -> parallel.Mapped:
     """(state, inputs) -> (state, metrics), pmapped. The old state's buffers are reused."""
-    options, optimizer = objective.options, optimizers.optimizer(objective.options)
+    options = objective.options
+    optimizer = optimizers.optimizer(options, objective.model.encoder.dtype)
 
     def step(state: State, inputs: Inputs) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.split(state.key)[1], state.step)
@@ -90,7 +115,7 @@ def make_step(objective: Objective) -> Any:
             average = optax.tree.cast_like(average, weights)  # a term may keep a counter
         return State(state.step + 1, state.key, weights, optimizer_state, average), metrics
 
-    return parallel.pmap(step, donate=True)
+    return parallel.Mapped(step, donate=True)
 
 
 def _trained(objective: Objective, weights: Weights) -> dict[str, Any]:
