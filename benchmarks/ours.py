@@ -144,10 +144,9 @@ def head_on_cached_features(work: Workload) -> Timing:
 
     batch = episodes_per_call(features, work.task, total)
     compiling = seconds(lambda: run(batch))
-    episodes = int(
-        np.clip(work.machine.budget / 3 / seconds(lambda: run(batch)), 1, total // batch)
-    )
-    episodes *= batch
+    # Enough calls that the first, which runs alone, counts for little.
+    calls = max(int(work.machine.budget / 2 / seconds(lambda: run(batch))), 13)
+    episodes = batch * min(calls, total // batch)
     timing = repeat(lambda: run(episodes), work.machine.budget, total / episodes)
     timing.seconds = [each + once for each in timing.seconds]
     timing.compile_seconds, timing.extrapolated = compiling, episodes + batch <= total
@@ -166,7 +165,7 @@ def training_step(work: Workload) -> Timing:
     state = parallel.replicate(step.initial_state(objective, weights, key))
     take_step = step.make_step(objective)
     batches = step.batches(objective, Feed(split.images, math.inf), key, 0)
-    count = 10 if work.machine.accelerator else 2
+    count = 10 if devices.steps_ahead() else 1
 
     def run() -> None:
         nonlocal state

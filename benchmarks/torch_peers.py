@@ -129,10 +129,10 @@ def tuned_head(work: Workload, expected: Expected) -> Timing:
 def _cached_episodes(work: Workload, head: Any, tokens: Tensor) -> Timing:
     """The head's work on each image, done once, and then the episodes."""
     head, tokens = (x.to(device_of(work), fastest_dtype(work.machine)) for x in (head, tokens))
-    sample = tokens[:120]
+    sample = tokens[:120].clone()
     once = _timed(work, lambda: head.prepare(sample), len(tokens) / len(sample)).median
     as_support, as_query = head.prepare(tokens)
-    del tokens, sample
+    del tokens
 
     def accuracy(rows: Tensor, labels: Tensor) -> Tensor:
         support, query = _unpack(work.task, rows)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from fsl_jax.data.feed import overlapped
 from fsl_jax.data.readers.images import Source, UnreadableImage, read_images
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluation import inference
@@ -42,8 +43,15 @@ def around_errors(
 ) -> Iterator[T | UnreadableImage]:
     """Apply `function` to a batch's readable items, and keep the errors in their places."""
     good = [item for item in batch if isinstance(item, np.ndarray)]
-    results = iter(function(good) if good else ())
-    return (next(results) if isinstance(item, np.ndarray) else item for item in batch)
+    return in_places(function(good) if good else (), batch)
+
+
+def in_places(
+    results: Iterable[T], batch: list[np.ndarray | UnreadableImage]
+) -> Iterator[T | UnreadableImage]:
+    """The batch, with each readable item replaced by the next of the `results`."""
+    remaining = iter(results)
+    return (next(remaining) if isinstance(item, np.ndarray) else item for item in batch)
 
 
 def read(network: Network, sources: Iterable[Source]) -> Iterator[np.ndarray | UnreadableImage]:
@@ -62,12 +70,15 @@ def embed(
     """Each image's tokens [P, C], a batch at a time."""
     size = inference.images_per_call(network.model.encoder) * jax.device_count()
 
-    def run(good: list[np.ndarray]) -> np.ndarray:
-        pixels = [_pixels(image, network.image_size) for image in good]
-        return inference.embed(network.encoder, [None], padded(pixels, size))[0]
+    run = inference.embedder(network.encoder, [None])
 
-    for batch in batched(images, size):
-        yield from around_errors(run, batch)
+    def call(batch: list[np.ndarray | UnreadableImage]) -> tuple[Any, Any]:
+        pixels = [_pixels(x, network.image_size) for x in batch if isinstance(x, np.ndarray)]
+        rows = np.arange(size, dtype=np.int32)
+        return batch, run(padded(pixels, size), rows)[0] if pixels else ()
+
+    for batch, tokens in overlapped(call, batched(images, size)):
+        yield from in_places(tokens, batch)
 
 
 def unit_vectors(tokens: np.ndarray) -> np.ndarray:

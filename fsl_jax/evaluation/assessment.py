@@ -91,7 +91,9 @@ def episode_flops(encoder: Bound, head: Bound, task: Task, image_size: int) -> i
     images = jax.ShapeDtypeStruct((task.images, image_size, image_size, 3), jnp.uint8)
     variables = jax.device_get((encoder.variables, head.variables))
     with jax.default_device(_counting_device()):
-        cost = jax.jit(episode).lower(*variables, images).cost_analysis()
+        traced = jax.jit(episode).trace(*variables, images)
+        # As for a TPU, whose convolutions are the plain ones that the papers count.
+        cost = traced.lower(lowering_platforms=("tpu",)).cost_analysis()
     return int(cost["flops"]) if cost and "flops" in cost else None
 
 

@@ -23,7 +23,7 @@ from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
 from fsl_jax.types import Bound, Support, Variables, positions
 
-CPU_GROUPS, CPU_GROUP_BYTES = 16, 2**22  # groups that stay in the cache ran twice as fast
+CPU_GROUP_BYTES, CPU_CALL_BYTES = 2**22, 2**26  # groups that stay in the cache run twice as fast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +137,8 @@ def episodes_per_call(
     size = _episode_bytes(features.row_bytes, features.positions, task, self_training)
     if devices.on_cpu():
         group = max(CPU_GROUP_BYTES // size, 1)
-        each = group * min(CPU_GROUPS, math.ceil(episodes / group))
+        groups = max(CPU_CALL_BYTES // max(size, CPU_GROUP_BYTES), 1)
+        each = group * min(groups, math.ceil(episodes / group))
     else:
         each = max(devices.working_bytes() // size, 1)
     return min(each * jax.device_count(), episodes, sampling.BLOCK)

@@ -37,18 +37,14 @@ def embed(
     A table larger than its share of `resident_bytes` is a memory map of a temporary file.
     """
     rows = np.arange(len(images), dtype=np.int32) if rows is None else rows
-    run = _embedder(encoder.module, tuple(head and head.module for head in heads), corruption)
-    variables = parallel.replicate((encoder.variables, [head and head.variables for head in heads]))
+    run = embedder(encoder, heads, corruption)
     batch = _even_batch(len(rows), images_per_call(encoder.module) * jax.device_count())
-
-    def share(start: int) -> tuple[np.ndarray, np.ndarray]:
-        mine = parallel.divide(rows.take(np.arange(start, start + batch), mode="clip"))
-        return images[mine], mine
 
     tables: list[Any] = []
     starts = range(0, len(rows), batch)
     with progress("embed", len(rows), "image") as bar:
-        results = overlapped(lambda start: run(variables, share(start)), starts)
+        batches = (rows.take(np.arange(start, start + batch), mode="clip") for start in starts)
+        results = overlapped(functools.partial(run, images), batches)
         for start, ready in zip(starts, results, strict=True):
             count = min(batch, len(rows) - start)
             tables = tables or [_table(len(rows), t, resident_bytes / len(heads)) for t in ready]
@@ -56,6 +52,20 @@ def embed(
                 table[start : start + count] = tokens[:count]
             bar.update(count)
     return tables
+
+
+def embedder(
+    encoder: Bound, heads: Sequence[Bound | None], corruption: str = ""
+) -> Callable[[np.ndarray, np.ndarray], list[Prepared]]:
+    """One call of `embed`: (images, rows) -> each head's tokens, which stay on the device."""
+    run = _embedder(encoder.module, tuple(head and head.module for head in heads), corruption)
+    variables = parallel.replicate((encoder.variables, [head and head.variables for head in heads]))
+
+    def call(images: np.ndarray, rows: np.ndarray) -> list[Prepared]:
+        mine = parallel.divide(rows)
+        return run(variables, (images[mine], mine))
+
+    return call
 
 
 def with_training_mean(encoder: Bound, head: Bound, images: np.ndarray) -> Bound:

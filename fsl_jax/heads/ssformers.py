@@ -3,6 +3,7 @@
 The paper's K patches per image are P here, and its MK patches per class are J.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,7 +23,7 @@ MATCHINGS = {  # cosines [N, Q, P, P] -> logits [N, Q]
     "patch": lambda similarity: ops.largest(similarity, -1).sum(-1),  # Eq. 8
     "cosine": lambda similarity: jnp.trace(similarity, axis1=-2, axis2=-1),
 }
-PATCHES_PER_ROUND = 3
+BLOCK_SHARE, LEAST_BLOCK = 0.6, 8  # of the queries: a trained model keeps about two blocks
 
 
 class Projections(NamedTuple):
@@ -137,14 +138,14 @@ def sparse_attention(relation: Array, kept: Array, real: Array) -> Array:
 
 
 def aligned_cosine(query_v: Array, to_unit: Array, support_v: Array, attention: Array) -> Array:
-    """Eq. 6 and 7: cosines [N, Q, P, R] of the query's values with R aligned prototypes.
+    """Eq. 6 and 7: cosines [N, Q, P, P] of the query's values with the aligned prototypes.
 
-    Those are attention x values, [N, Q, R, C]. While a class has fewer patches than channels, all
-    P of them cost less unbuilt: v . (a V) = (v V^T) . a, and |a V|^2 = a (V V^T) a^T.
+    Those are attention x values, [N, Q, P, C], and are not built while a class has fewer patches
+    than channels: v . (a V) = (v V^T) . a, and |a V|^2 = a (V V^T) a^T.
     """
     (queries, positions, channels), (ways, patches, _) = query_v.shape, support_v.shape
-    chex.assert_shape(attention, (ways, queries, None, patches))
-    if patches < channels and attention.shape[2] == positions:
+    chex.assert_shape(attention, (ways, queries, positions, patches))
+    if patches < channels:
         overlap = jnp.moveaxis(jnp.einsum("qic,njc->qinj", query_v, support_v), 2, 0)
         dots = jnp.einsum("nqij,nqpj->nqip", overlap, attention)
         gram = jnp.einsum("njc,nkc->njk", support_v, support_v)
@@ -162,22 +163,23 @@ def sparse_matching(
 ) -> Array:
     """Eq. 5 to 8: logits [N, Q], at a cost that follows the number of patches kept.
 
-    All dropped patches have the same prototype, and Eq. 8 takes a maximum. So it is enough to
-    align the kept patches and one other. Each round gathers the next few of every query.
+    All dropped patches have the same prototype, their class's mean value. Only the kept ones are
+    gathered and aligned, a block at a time.
     """
-    queries, positions = kept.shape
-    _, kept_first = lax.top_k(kept.astype(jnp.float32), positions)
-    size = min(PATCHES_PER_ROUND, positions)
+    mean = ops.normalize(support_v.sum(1))  # its padding is zero
+    best = jnp.where(kept.all(1)[:, None, None], -jnp.inf, query_v @ mean.T)  # [Q, P, N]
+    size = min(max(math.ceil(BLOCK_SHARE * len(kept)), LEAST_BLOCK), kept.size)
+    # Patch 0 fills the last block. Kept or not, it changes no maximum that it is part of already.
+    owners, patches = jnp.nonzero(kept, size=math.ceil(kept.size / size) * size, fill_value=0)
 
-    def align_more(number: Array, best: Array) -> Array:
-        some = lax.dynamic_slice_in_dim(kept_first, number * size, size, 1)
-        at = jnp.arange(queries)[:, None], some
-        attention = sparse_attention(relation[at], kept[at], real)
-        return jnp.maximum(best, aligned_cosine(query_v, to_unit, support_v, attention).max(-1))
+    def align_block(number: Array, best: Array) -> Array:
+        owner, patch = (lax.dynamic_slice_in_dim(x, number * size, size) for x in (owners, patches))
+        attention = sparse_attention(relation[None, owner, patch], kept[None, owner, patch], real)
+        aligned = ops.normalize(jnp.einsum("nbj,njc->nbc", attention[:, 0], support_v))
+        return best.at[owner].max(jnp.einsum("bic,nbc->bin", query_v[owner], aligned))
 
-    needed = jnp.minimum(kept.sum(1).max() + 1, positions)
-    nothing = jnp.full((len(support_v), queries, positions), -jnp.inf)
-    return lax.fori_loop(0, -(-needed // size), align_more, nothing).sum(-1)
+    best = lax.fori_loop(0, -(-kept.sum() // size), align_block, best)
+    return jnp.einsum("qin,qi->nq", best, to_unit)
 
 
 @sparse_matching.defjvp

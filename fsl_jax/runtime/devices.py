@@ -21,6 +21,14 @@ def working_bytes() -> int:
     return CPU_WORKING_BYTES if on_cpu() else ACCELERATOR_WORKING_BYTES
 
 
+def steps_ahead() -> int:
+    """Steps to queue: enough to keep an accelerator busy, and few enough to stop soon.
+
+    A CPU would only hold the scratch space of two steps at once.
+    """
+    return 0 if on_cpu() else 3
+
+
 def resident_bytes(gigabytes: float) -> float:
     """The size up to which a table is kept on the device. 0 gigabytes means: by its memory."""
     if gigabytes:

@@ -63,9 +63,11 @@ def _release_strays(done: threading.Event) -> None:
     """
     process, highest = psutil.Process(), 0
     while not done.wait(WATCH_SECONDS):
-        if process.memory_info().rss > highest + GROWTH_BYTES:
+        if (before := process.memory_info().rss) > highest + GROWTH_BYTES:
             ctypes.CDLL(None).malloc_trim(0)
-            highest = max(highest, process.memory_info().rss)
+            after = process.memory_info().rss
+            # Work that keeps coming back for what was released is soon allowed to keep it.
+            highest = max(highest + max(before - after, 0) // 8, after)
 
 
 def ran_out(error: Exception) -> bool:

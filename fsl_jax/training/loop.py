@@ -13,7 +13,7 @@ from jax import Array
 
 from fsl_jax.data.feed import Feed
 from fsl_jax.errors import UserError
-from fsl_jax.runtime import parallel, signals
+from fsl_jax.runtime import devices, parallel, signals
 from fsl_jax.runtime.console import progress, say
 from fsl_jax.runtime.memory import memory_advice
 from fsl_jax.training import step
@@ -25,7 +25,6 @@ from fsl_jax.workdir.checkpoint import Checkpoint, Checkpoints
 from fsl_jax.workdir.curves import Scalars
 
 CURVE_POINTS = 200  # per stage; the device waits for the host only at these and at checkpoints
-AHEAD = 3  # steps queued on the device: enough to keep it busy, few enough to stop soon
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,11 +171,11 @@ def _pacer(signal: Callable[[], int]) -> Callable[[Metrics], bool]:
     read the vote a few steps later, when that costs no wait.
     """
     queued: collections.deque[tuple[Metrics, Any]] = collections.deque()
-    alone = jax.process_count() == 1
+    alone, ahead = jax.process_count() == 1, devices.steps_ahead()
 
     def pace(metrics: Metrics) -> bool:
         queued.append((metrics, parallel.highest(signal())))
-        vote = jax.block_until_ready(queued.popleft())[1] if len(queued) > AHEAD else 0
+        vote = jax.block_until_ready(queued.popleft())[1] if len(queued) > ahead else 0
         return bool(signal() if alone else vote)
 
     return pace
