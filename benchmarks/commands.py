@@ -43,9 +43,9 @@ def timings(machine: Machine) -> Iterator[tuple[str, Timing]]:
         short = ONE_STEP | TINY if machine.tiny else ONE_STEP
         yield "one-step run, empty caches", Timing([from_shell(short)])
         repeats = range(1 if machine.tiny else 3)
-        yield "one-step run, warm caches", Timing([from_shell(short) for _ in repeats])
         yield "one-step run from Python", Timing([from_python(short) for _ in repeats])
         if not machine.tiny:
+            yield "one-step run, warm caches", Timing([from_shell(short) for _ in repeats])
             from_shell({})  # to fill the caches
             yield "the demonstration, warm caches", Timing([from_shell({})])
             yield "the demonstration from Python", Timing([from_python({})])

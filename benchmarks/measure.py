@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import pkgutil
 import resource
 import statistics
 import time
@@ -55,7 +56,8 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+def isolated(function: Callable[..., Any] | str, *arguments: Any) -> Any:
+    """Call a function, or the one named `module:function`, in a new process."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["fsl_jax.experiment", "torch", "torchvision", "easyfsl.methods"]
@@ -64,7 +66,8 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(_with_peak_memory, function, *arguments).result()
 
 
-def _with_peak_memory(function: Callable[..., Any], *arguments: Any) -> Any:
+def _with_peak_memory(function: Any, *arguments: Any) -> Any:
+    function = pkgutil.resolve_name(function) if isinstance(function, str) else function
     before = psutil.Process().memory_info().rss
     result = function(*arguments)
     if isinstance(result, Timing) and result.peak_bytes is None:

@@ -6,6 +6,7 @@ pip install ".[bench]" && python benchmarks/run.py --out speed.json
 import argparse
 import dataclasses
 import functools
+import importlib.metadata
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -13,11 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import commands
-import easyfsl_peers
 import ours
 import photos
-import torch
-import torch_peers
 from measure import Timing, isolated
 from workloads import Machine, Workload
 
@@ -47,29 +45,36 @@ class Benchmark:
     peak_flops: float
     quick: bool
     only: str
+    alone: bool
 
     def workloads(self, methods: Any, *more: dict[str, Any], shots: Any = (1, 5)) -> list[Workload]:
         """Each method at these `shots`, and unless the run is quick, in `more` shapes."""
         shapes = [*({"shots": count} for count in shots), *(() if self.quick else more)]
         every = (Workload(self.machine, method, **shape) for method in methods for shape in shapes)
         chosen = [work for work in every if re.search(self.only, str(work))]
-        if self.machine.tiny:  # one shape of each method
-            chosen = list({work.method: work for work in chosen}.values())
+        if self.machine.tiny and chosen:  # the first method at one shot, or the last at five
+            return [chosen[0] if chosen[0].shots == 1 else chosen[-1]]
         return chosen
+
+    def beside(self, peer: str, work: Workload, from_pixels: bool, *more: Any) -> Timing | None:
+        """What the function `peer` of torch_peers.py times, unless fsl_jax runs alone."""
+        if self.alone:
+            return None
+        return isolated(f"torch_peers:{peer}", work, _expected(work, from_pixels), *more)
 
     def row(
         self,
         name: str,
         own: Timing,
-        peer: str | None = None,
+        peer: str = "",
         theirs: Timing | None = None,
         kind: str = "",
     ) -> Row:
         return {
             "name": name,
-            "peer": peer,
+            "peer": theirs and peer,
             "speedup": theirs and theirs.median / own.median,
-            "target": TARGETS.get((kind, peer or ""), (None, None))[self.machine.accelerator],
+            "target": theirs and TARGETS.get((kind, peer), (None, None))[self.machine.accelerator],
             "fsl_jax": own.summary()
             | {"share_of_matmul_peak": own.flops and own.flops / own.median / self.peak_flops},
             "peer_timing": theirs and theirs.summary(),
@@ -77,51 +82,47 @@ class Benchmark:
 
     def test(self) -> Iterator[Row]:
         episodes = self.machine.episodes
-        peers = {TUNED: torch_peers.tuned_test_episodes}
         for work in self.workloads(PAPERS, UNTUNED):
-            expected, name = _expected(work, True), f"{episodes:,} test episodes, {work}"
-            own = isolated(ours.test_episodes, work, 1 if self.quick else 3, episodes)
-            published = {PUBLISHED: torch_peers.published_test_episodes} if work.ways == 5 else {}
-            for peer, timed in (peers | published).items():
-                theirs = isolated(timed, work, expected)
-                yield self.row(name, own, peer, theirs, "test") | {"kept": expected.kept}
+            name = f"{episodes:,} test episodes, {work}"
+            own = isolated(ours.test_episodes, work, 1 if self.quick else 2, episodes)
+            yield self.row(name, own, TUNED, self.beside("tuned_test", work, True), "test")
+            if work.ways == 5 and (theirs := self.beside("published_test", work, True)):
+                yield self.row(name, own, PUBLISHED, theirs, "test")
 
     def heads(self) -> Iterator[Row]:
         works = self.workloads(PAPERS, {"ways": 20, "shots": 10}, {"ways": 10, "shots": 3})
         works += self.workloads(["ssformers"], {"shots": 5, "unrelated_patches": True}, shots=())
         for work in works:
-            expected = _expected(work, False)
-            theirs = isolated(torch_peers.tuned_head, work, expected)
             own = isolated(ours.head_on_cached_features, work)
-            yield self.row(f"head, {work}", own, TUNED, theirs, "head") | {"kept": expected.kept}
+            row = self.row(
+                f"head, {work}", own, TUNED, self.beside("tuned_head", work, False), "head"
+            )
+            yield row if self.alone else row | {"kept": _expected(work, False).kept}
 
     def pretraining(self) -> Iterator[Row]:
-        for backbone in ("conv4", "resnet12"):
+        for backbone in ("conv4", "resnet12")[self.machine.tiny :]:
             for size in (32,) if self.quick else (32, UNTUNED["size"]):
                 work = Workload(self.machine, "ssformers", size=size, pretraining=backbone)
                 if re.search(self.only, str(work)):
-                    theirs = isolated(torch_peers.pretraining_step, work, _expected(work, True))
                     own = isolated(ours.training_step, work)
+                    theirs = self.beside("pretraining_step", work, True)
                     yield self.row(f"pre-training step, {work}", own, TUNED, theirs, "step")
 
     def steps(self) -> Iterator[Row]:
         for work in self.workloads(PAPERS, UNTUNED):
-            expected, own = _expected(work, True), isolated(ours.training_step, work)
-            for peer in (TUNED, PUBLISHED) if work.ways == 5 else (TUNED,):
-                theirs = isolated(torch_peers.episodic_step, work, expected, peer == TUNED)
-                yield self.row(f"episodic step, {work}", own, peer, theirs, "step")
+            name, own = f"episodic step, {work}", isolated(ours.training_step, work)
+            yield self.row(name, own, TUNED, self.beside("episodic_step", work, True, True), "step")
+            if work.ways == 5 and (theirs := self.beside("episodic_step", work, True, False)):
+                yield self.row(name, own, PUBLISHED, theirs, "step")
 
     def others(self) -> Iterator[Row]:
         with_target = [method for method, peer in TARGETS if peer == EASYFSL]
         rest = [name for name in heads.names() if name not in (*PAPERS, *with_target)]
         works = self.workloads(with_target) + self.workloads(rest, {"shots": 5}, shots=())
-        for work in self.workloads(["protonet", "ridge"]) if self.machine.tiny else works:
-            if work.method not in easyfsl_peers.PEERS:
-                yield self.row(f"head, {work}", isolated(ours.head_on_cached_features, work))
-                continue
-            options = easyfsl_peers.PEERS[work.method](*work.token_shape).options
-            work = dataclasses.replace(work, head_options=tuple(options.items()))
-            theirs = isolated(torch_peers.easyfsl_head, work, _expected(work, False))
+        for work in works[: 1 if self.machine.tiny else None]:
+            theirs = None
+            if not self.alone and (equal := isolated("torch_peers:as_in_easyfsl", work)):
+                work, theirs = equal, self.beside("easyfsl_head", equal, False)
             own = isolated(ours.head_on_cached_features, work)
             yield self.row(f"head, {work}", own, EASYFSL, theirs, work.method)
 
@@ -136,8 +137,8 @@ class Benchmark:
                 yield self.row(f"{episodes:,} test episodes, {work}", own)
 
     def photos(self) -> Iterator[Row]:
-        for name, own, theirs in photos.timings(self.machine, self.quick):
-            yield self.row(name, own, theirs and photos.PEER, theirs, "photos")
+        for name, own, theirs in photos.timings(self.machine, self.quick, self.alone):
+            yield self.row(name, own, photos.PEER, theirs, "photos")
 
 
 PARTS: dict[str, Callable[[Benchmark], Iterator[Row]]] = {
@@ -169,16 +170,20 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.json")
     parser.add_argument("--quick", action="store_true", help="the main rows only")
     parser.add_argument("--tiny", action="store_true", help="try every part out, at a tiny size")
+    parser.add_argument("--alone", action="store_true", help="no peers, so PyTorch is not needed")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--only", default="", metavar="REGEX", help="as in 'can 5-way 1-shot'")
     arguments = parser.parse_args()
 
     tiny, quick = arguments.tiny, arguments.quick or arguments.tiny
-    device = isolated(ours.device, tiny) | {"torch": torch.__version__}
+    device = isolated(ours.device, tiny)
+    if not arguments.alone:
+        device["torch"] = importlib.metadata.version("torch")
     print(device, flush=True)
     budget = 0 if tiny else 0.5 if quick else 2
     machine = Machine(device["accelerator"], device["dtype"] == "bfloat16", budget, tiny)
-    benchmark, rows = Benchmark(machine, device["matmul_peak_flops"], quick, arguments.only), []
+    peak, rows = device["matmul_peak_flops"], []
+    benchmark = Benchmark(machine, peak, quick, arguments.only, arguments.alone)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         for row in PARTS[part](benchmark):

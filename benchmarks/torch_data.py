@@ -111,7 +111,8 @@ class DeviceViews:
     def for_test(self, rows: Tensor) -> Tensor:
         if not len(self.cells):
             return self._images(rows)[:, None]
-        return self._cut(rows, *self.test_boxes.expand(len(rows), -1, -1).split(2, -1), flip=False)
+        low, high = self.test_boxes.expand(len(rows), -1, -1).split(2, -1)
+        return self._cut(rows, low, high, flip=False)
 
     def for_pretraining(self, rows: Tensor) -> Tensor:
         """A random resized crop and a flip."""

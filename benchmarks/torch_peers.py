@@ -78,7 +78,7 @@ def _autocast(work: Workload, enabled: bool = True) -> Any:
     return torch.autocast(device_of(work).type, torch.bfloat16, enabled and work.machine.bfloat16)
 
 
-def published_test_episodes(work: Workload, expected: Expected) -> Timing:
+def published_test(work: Workload, expected: Expected) -> Timing:
     network, task = _checked_network(work, expected), work.task
     batches, labels = loader(work, task, 1, False), _labels(work, task, 1)
     count = 16 if work.machine.accelerator else 4  # more than the workers hold ready
@@ -94,7 +94,7 @@ def published_test_episodes(work: Workload, expected: Expected) -> Timing:
 
 
 @torch.no_grad()
-def tuned_test_episodes(work: Workload, expected: Expected) -> Timing:
+def tuned_test(work: Workload, expected: Expected) -> Timing:
     """Every image is embedded once, and the episodes run on what the head prepares of it."""
     tune(inference=True)
     network, views = _channels_last(_checked_network(work, expected)), DeviceViews(work)
@@ -210,6 +210,14 @@ def _steps(
     timing = _timed(work, run, 1 / count)
     timing.compile_seconds *= tuned
     return timing
+
+
+def as_in_easyfsl(work: Workload) -> Workload | None:
+    """The work with the options that make its head equal to easyfsl's. None if that has none."""
+    if work.method not in PEERS:
+        return None
+    options = PEERS[work.method](*work.token_shape).options
+    return dataclasses.replace(work, head_options=tuple(options.items()))
 
 
 def easyfsl_head(work: Workload, expected: Expected) -> Timing:

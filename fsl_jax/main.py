@@ -1,6 +1,8 @@
 """The command line: `fsl-jax` and `python -m fsl_jax.main`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -33,6 +35,9 @@ class Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _report_unraisable
+    if argv is None:  # the process is ours. JAX makes millions of objects, and few are garbage.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         with signals.raised(), memory_advice(LESS_MEMORY):
             _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])

@@ -8,8 +8,10 @@ usage: launch/gpu_results.sh [--data DIR] [--out DIR] [--tiny] [--dry-run] [PART
 
 Without parts, runs all but `paper`, in this order. Each is sized for under 10 minutes on an H100.
   cifar_fs     SSFormers `fast` on CIFAR-FS
-  speed        the benchmark's test episodes; speed_heads its SSFormers and CAN on cached features
-  speed_steps  its pre-training steps, and episodic ones at one shot; speed_steps_5 the other ones
+  speed        the benchmark's test episodes
+  speed_heads  the benchmark's SSFormers and CAN on cached features
+  speed_steps  the benchmark's pre-training steps, and its episodic steps at one shot
+  speed_steps_5  the benchmark's other episodic steps
   speed_rest   the benchmark's other heads, overheads and photos
   fc100        SSFormers `fast` on FC100
   can          CAN `fast` on CIFAR-FS

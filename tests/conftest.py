@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,8 @@ import pytest
 # Before JAX is imported, and inherited by the programs that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("FSL_JAX_CACHE", str(Path(tempfile.gettempdir(), "fsl_jax_test_cache")))
+# Most programs here are tiny, and take far longer to optimise than to run.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["FSL_JAX_CIFAR_URL"] = "http://127.0.0.1:1/"  # no test may reach the real server
 
 import jax
@@ -33,7 +36,8 @@ def finished_run(tmp_path_factory):
     def run(method):
         if method not in runs:
             runs[method] = tmp_path_factory.mktemp(method) / "run"
-            assert main(train_args(method, runs[method])) == 0
+            with compiling(optimised=False):
+                assert main(train_args(method, runs[method])) == 0
         return runs[method]
 
     return run
@@ -43,16 +47,32 @@ def finished_run(tmp_path_factory):
 def pretrained(tmp_path_factory):
     """A run with one vector per image, and no episodic stage."""
     workdir = tmp_path_factory.mktemp("pretrained") / "run"
-    reduced_run("simpleshot", workdir, PRETRAINING)
+    with compiling(optimised=True):
+        reduced_run("simpleshot", workdir, PRETRAINING)
     return workdir
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """For modules of many tiny programs, which take far longer to optimise than to run."""
-    jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compile as users do, here and in subprocesses: for tests that train, or that it bears on."""
+    with compiling(optimised=True):
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+        yield
+
+
+@contextlib.contextmanager
+def compiling(optimised):
+    """The two ways round differently, so neither may use the other's programs."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+
+    def disable(value):
+        if before == optimised:
+            jax.config.update("jax_disable_most_optimizations", value)
+            jax.clear_caches()
+
+    disable(not optimised)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    disable(before)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -149,7 +149,6 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     cluster.add_arguments(parser)
     arguments = parser.parse_args()
-    jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
     with caches.compilation_cache(), cluster.joined(arguments):
         outcome = {case: take_steps(case) for case in CASES} | {"evaluation": evaluation()}
         arguments.out.write_bytes(pickle.dumps(outcome | {"devices": jax.device_count()}))

@@ -8,8 +8,6 @@ import pytest
 from fsl_jax.backbones import BACKBONES
 from fsl_jax.types import Training
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEYS = jax.random.split(jax.random.key(0), 4)
 EXPECTED = {  # parameters, and the map of an 84-pixel image
     "conv4": (112_832, (5, 5, 64)),

@@ -16,7 +16,7 @@ def rows(workdir):
 
 
 @pytest.mark.parametrize("method", ["ssformers", "can"])
-def test_the_demonstration_learns(method, tmp_path, monkeypatch, capsys):
+def test_the_demonstration_learns(method, optimised, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     config = f"--config=configs/{method}.py"
     assert main([config]) == 0

@@ -51,7 +51,7 @@ def last_row(run):
     return json.loads((run / "results.json").read_text())["results"][-1]
 
 
-def test_the_tutorial(follow, tmp_path, capsys):
+def test_the_tutorial(follow, optimised, tmp_path, capsys):
     follow("tutorial.md")
     assert "runs/can: ridge" in capsys.readouterr().out
     assert (tmp_path / "runs/can/figures/attention.png").exists()

@@ -20,8 +20,6 @@ from fsl_jax.heads.base import Fitted, prepared
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.types import Bound, Support, Training, positions
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 WAYS, SLOTS, QUERIES, POSITIONS, CHANNELS = 3, 3, 6, 4, 12
 SHOTS = np.array([1, 2, 2])  # the last slot of every class is padding
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fsl_jax.layers import BatchNorm, Conv, Dense, cpu_convolution, drop_block, max_pool
+from fsl_jax.layers import BatchNorm, Conv, Dense, cpu_convolution, drop_block, max_pool, winograd
 from fsl_jax.types import Training
 
 KEYS = jax.random.split(jax.random.key(0), 4)
@@ -55,33 +55,80 @@ def convolution_and_gradients(x, kernel, dtype):
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(x, kernel)
 
 
-@pytest.mark.parametrize("branch", ["cpu", "large on a cpu", "accelerator"])
+def flaxs_convolution_and_gradients(x, kernel):
+    layer = nn.Conv(kernel.shape[-1], (3, 3), use_bias=False)
+    y, back = jax.vjp(lambda x, kernel: layer.apply({"params": {"kernel": kernel}}, x), x, kernel)
+    return back(np.cos(np.arange(y.size)).astype("f").reshape(y.shape)), y
+
+
+def assert_near(found, expected, tolerance):
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
+
+
+def spy(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(a) or function(*a, **k))
+    return calls
+
+
+@pytest.fixture
+def winograd_for_any_size(monkeypatch):
+    for least in ("LEAST_CHANNELS", "LEAST_PIXELS", "LEAST_PRODUCTS"):
+        monkeypatch.setattr(cpu_convolution, least, 0)
+
+
+@pytest.mark.parametrize("branch", ["cpu", "in chunks", "accelerator"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.01)])
 @pytest.mark.parametrize("channels", [3, 9])
 def test_every_branch_of_the_convolution_is_flaxs(channels, dtype, tolerance, branch, monkeypatch):
     images = len(branch)  # a shape of its own, for which JAX has kept no other branch's trace
     x, kernel = normal((images, 5, 4, channels), (3, 3, channels, 10))
-    layer = nn.Conv(10, (3, 3), use_bias=False)
-    y, back = jax.vjp(lambda x, kernel: layer.apply({"params": {"kernel": kernel}}, x), x, kernel)
-    expected = back(np.cos(np.arange(y.size, dtype="f")).reshape(y.shape)), y
+    expected = flaxs_convolution_and_gradients(x, kernel)
 
-    shifted, shifts = [], cpu_convolution._shifts
-    monkeypatch.setattr(
-        cpu_convolution, "_shifts", lambda *a, **k: shifted.append(1) or shifts(*a, **k)
-    )
-    if branch == "large on a cpu":
-        monkeypatch.setattr(cpu_convolution, "MOST_VALUES", y.size - 1)
+    products = spy(monkeypatch, cpu_convolution, "_gradient_by_shifts")
+    if branch == "in chunks":
+        monkeypatch.setattr(cpu_convolution, "CHUNK_VALUES", 2 * 5 * 4 * 10)
     if branch == "accelerator":
         accelerators.take_their_branches(monkeypatch)
-    found = convolution_and_gradients(x, kernel, dtype)
-    assert bool(shifted) == (branch == "cpu")
-    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=tolerance * np.abs(theirs).max())
+    assert_near(convolution_and_gradients(x, kernel, dtype), expected, tolerance)
+    at_once = [len(x) for x, _ in products[-1:]]
+    assert at_once == {"cpu": [images], "in chunks": [2], "accelerator": []}[branch]
 
 
-@pytest.mark.parametrize("channels", [3, 9])
-def test_the_convolution_takes_an_inner_gradient_step_under_vmap(channels):
+@pytest.mark.parametrize(
+    ("height", "width", "tile"), [(2, 1, 2), (6, 5, 3), (4, 4, 4), (7, 11, 4), (21, 21, 3)]
+)
+def test_winograds_convolution_is_flaxs(height, width, tile, winograd_for_any_size, monkeypatch):
+    x, kernel = normal((7, height, width, 6), (3, 3, 6, 10))
+    monkeypatch.setattr(cpu_convolution, "CHUNK_VALUES", 3 * height * width * 10)  # 3 + 3 + 1
+    calls = spy(monkeypatch, winograd, "transformed_kernel")
+    found = convolution_and_gradients(x, kernel, jnp.float32)
+    assert_near(found, flaxs_convolution_and_gradients(x, kernel), 1e-5)
+    assert {m for _, m in calls} == {tile}
+
+
+def test_a_full_size_layer_takes_winograds_algorithm_at_float32s_precision(monkeypatch):
+    x, kernel = normal((4, 8, 8, 320), (3, 3, 320, 320))
+    x = np.maximum(x, 0)  # as after a ReLU, where the transforms cancel most
+    calls = spy(monkeypatch, winograd, "convolve")
+    found = convolution_and_gradients(x, kernel, jnp.float32)
+    assert_near(found, flaxs_convolution_and_gradients(x, kernel), 1e-5)
+    assert calls
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_one_by_one_convolution_is_xlas(stride):
+    x, kernel = normal((2, 5, 4, 3), (1, 1, 3, 6))
+    found = Conv(6, 1, stride).apply({"params": {"kernel": kernel}}, x)
+    np.testing.assert_allclose(found, cpu_convolution.by_xla(x, kernel, stride), atol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [3, 9, 10])
+def test_the_convolution_takes_an_inner_gradient_step_under_vmap(channels, request):
     """As second-order MAML does: each episode adapts the kernel, and the outer gradient follows."""
+    if channels == 10:
+        request.getfixturevalue("winograd_for_any_size")
     episodes, kernel = normal((2, 2, 4, 4, channels), (3, 3, channels, 8))
 
     def outer_gradient(convolve):

@@ -40,7 +40,7 @@ def half_trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", EPISODIC)
-def test_config_beats_its_untrained_self(method, half_trained, tmp_path):
+def test_config_beats_its_untrained_self(method, half_trained, optimised, tmp_path):
     """Both sides start from one backbone, so all of the gain comes from the head's own loss."""
     options = {"backbone.from_run": str(half_trained), "eval.episodes": 300}
     options |= {"eval.images_per_class": 10, "train.steps": 200, "train.ways": 10}

@@ -82,7 +82,9 @@ def test_a_step_for_an_accelerator_rounds_only_the_backbones_operands(case, plat
     assert "ui16" not in module  # the CPU's shifted copies
     fast = [line for line in products(module) if "HIGHEST" not in line]
     assert fast
-    assert all("convolution" in line and "f32" not in line for line in fast)
+    assert all("f32" not in line for line in fast)
+    # Beside the backbone's convolutions, only Muon's stacks of matrices.
+    assert all("convolution" in line or "batching_dims = [0] x [0]" in line for line in fast)
 
 
 def test_float32_means_float32_on_a_tpu_for_a_users_layers_too():

@@ -38,19 +38,19 @@ def newest(stage):
 @pytest.fixture
 def after_step(monkeypatch):
     """Has `action(state, metrics)` follow the n-th step from now, and replace it if it returns."""
-    make_step = step.make_step
+    fitting_step = step.fitting_step
 
     def arrange(n, action):
         counter = itertools.count(1)
 
-        def make(objective):
-            def take(state, batch, take_step=make_step(objective)):  # noqa: B008
+        def make(*arguments):
+            def take(state, batch, take_step=fitting_step(*arguments)):  # noqa: B008
                 taken = take_step(state, batch)
                 return (next(counter) == n and action(*taken)) or taken
 
             return take
 
-        monkeypatch.setattr(step, "make_step", make)
+        monkeypatch.setattr(step, "fitting_step", make)
 
     return arrange
 

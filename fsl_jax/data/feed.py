@@ -17,8 +17,7 @@ THREADS = 2
 MOST_CALLS = 8
 
 
-@flax.struct.dataclass
-class Rows:
+class Rows(flax.struct.PyTreeNode):
     """Some rows of a table. Its arrays are flat, since a TPU pads a short last axis many times."""
 
     columns: list[Any]  # each [rows, values]

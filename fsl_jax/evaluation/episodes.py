@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from jax import Array, lax
 
 from fsl_jax.config.settings import Settings
 from fsl_jax.data import sampling
-from fsl_jax.data.feed import Feed, Rows, overlapped, row_bytes
+from fsl_jax.data.feed import Feed, Rows, overlapped
 from fsl_jax.data.sampling import Episode, Task
 from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
@@ -21,9 +20,9 @@ from fsl_jax.evaluation import inference
 from fsl_jax.heads.base import Head, prepared
 from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
-from fsl_jax.types import Bound, Support, Variables, positions
+from fsl_jax.types import Bound, Support, Variables
 
-CPU_GROUP_BYTES, CPU_CALL_BYTES = 2**22, 2**26  # groups that stay in the cache run twice as fast
+CPU_GROUP_BYTES, CPU_CALL_BYTES = 2**22, 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +116,8 @@ def predictions(
 ) -> Iterator[tuple[Episode, np.ndarray]]:
     """Batches of episodes, each with its queries' predicted labels [E, Q]."""
     batch = episodes_per_call(features, task, episodes, self_training)
-    run = _predictor(head.module, task, self_training)
+    _, group = _grouping(features, task, episodes, self_training)
+    run = _predictor(head.module, task, self_training, group)
     variables = parallel.replicate(head.variables)
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
     batches = itertools.islice(stream, math.ceil(episodes / batch))
@@ -133,15 +133,20 @@ def predictions(
 def episodes_per_call(
     features: Feed, task: Task, episodes: int, self_training: bool = False
 ) -> int:
-    """A CPU gets several groups to take in turn, and an accelerator as many as fill it."""
+    return math.prod(_grouping(features, task, episodes, self_training)) * jax.device_count()
+
+
+def _grouping(features: Feed, task: Task, episodes: int, self_training: bool) -> tuple[int, int]:
+    """How many groups each device takes in turn in one call, and the episodes in a group.
+
+    A CPU gets small ones, which stay in its cache. An accelerator gets one that fills it.
+    """
     size = _episode_bytes(features.row_bytes, features.positions, task, self_training)
-    if devices.on_cpu():
-        group = max(CPU_GROUP_BYTES // size, 1)
-        groups = max(CPU_CALL_BYTES // max(size, CPU_GROUP_BYTES), 1)
-        each = group * min(groups, math.ceil(episodes / group))
-    else:
-        each = max(devices.working_bytes() // size, 1)
-    return min(each * jax.device_count(), episodes, sampling.BLOCK)
+    most = parallel.share_size(min(episodes, sampling.BLOCK))
+    if not devices.on_cpu():
+        return 1, int(np.clip(devices.working_bytes() // size, 1, most))
+    group = int(np.clip(CPU_GROUP_BYTES // size, 1, most))
+    return int(np.clip(CPU_CALL_BYTES // max(size, CPU_GROUP_BYTES), 1, most // group)), group
 
 
 def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: bool) -> int:
@@ -152,8 +157,7 @@ def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: 
 
 
 @functools.cache
-def _predictor(head: Head, task: Task, self_training: bool) -> Any:
-    @jax.jit  # so that the two branches below trace it once
+def _predictor(head: Head, task: Task, self_training: bool, group: int) -> parallel.Mapped:
     def predict(variables: Variables, rows: Rows, index: Array) -> Array:
         tokens, query, unlabeled = (rows.replace(index=part).take() for part in task.unpack(index))
         support = Support.full(tokens)
@@ -165,11 +169,6 @@ def _predictor(head: Head, task: Task, self_training: bool) -> Any:
 
     def run(variables: Variables, rows: Rows) -> Array:
         episode = functools.partial(predict, variables, rows)
-        like = jax.eval_shape(Rows.take, rows)
-        size = _episode_bytes(row_bytes(rows.columns), positions(like, 2), task, self_training)
-        group = min(max(CPU_GROUP_BYTES // size, 1), len(rows.index))
-        in_groups = functools.partial(lax.map, episode, batch_size=group)
-        guesses = lax.platform_dependent(rows.index, cpu=in_groups, default=jax.vmap(episode))
-        return parallel.gather(guesses)
+        return parallel.gather(lax.map(episode, rows.index, batch_size=group))
 
     return parallel.Mapped(run)

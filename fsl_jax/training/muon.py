@@ -53,7 +53,7 @@ def _orthogonalised(updates: Any, dtype: Any) -> Any:
         for place, matrix in zip(places, matrices, strict=True):
             scale = UPDATE_RMS * math.sqrt(max(matrix.shape))
             kernels[place] = scale * matrix.reshape(kernels[place].shape)
-    return structure.unflatten(kernels)
+    return jax.tree.unflatten(structure, kernels)
 
 
 def _factor(gram: Array, dtype: Any) -> Array:
