@@ -10,7 +10,6 @@ import contextlib
 import importlib.resources
 import json
 import math
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,14 +94,14 @@ def compiling_for(device: Any) -> Iterator[None]:
         yield
 
 
-def shipped_recipes() -> Iterator[str]:
-    """Every recipe for the two papers' methods, and each other method's under `fast`."""
-    for file in loading.shipped():
-        own = Path(file).stem in ("ssformers", "can")
-        for recipe in recipes.RECIPES if own else ("fast",):
-            dataset = "mini_imagenet" if recipe.startswith("paper") else "cifar_fs"
-            if recipe != "paper_semi" or Path(file).stem == "ssformers":
-                yield f"{file}:{dataset},{recipe}"
+def shipped_recipes() -> list[str]:
+    """Every recipe of SSFormers, and those of CAN but for the two from SSFormers' paper."""
+    return [
+        f"configs/{method}.py:{'mini_imagenet' if name.startswith('paper') else 'cifar_fs'},{name}"
+        for method in ("ssformers", "can")
+        for name in recipes.RECIPES
+        if method == "ssformers" or not name.startswith("paper_")
+    ]
 
 
 def programs(settings: Settings) -> Iterator[Program]:
@@ -190,21 +189,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.json")
-    parser.add_argument("--only", default="", metavar="REGEX", help="as in 'ssformers.*fast pre'")
+    parser.add_argument("configs", nargs="*", default=shipped_recipes(), metavar="FILE[:SPEC]")
     arguments = parser.parse_args()
 
     print("A plan for one H100, not a measurement.")
     plans: dict[str, list[dict[str, Any]]] = {}
     with compiling_for(h100()):
-        for spec in shipped_recipes():
-            if not re.search(arguments.only.partition(" ")[0], spec):
-                continue
+        for spec in arguments.configs:
             settings = checks.settings(loading.load(spec, {"precision": "bfloat16"}))
-            plans[spec] = [
-                plan(program)
-                for program in programs(settings)
-                if re.search(arguments.only, f"{spec} {program.name}")
-            ]
+            plans[spec] = [plan(program) for program in programs(settings)]
             rows = [[row[name] for name in COLUMNS] for row in plans[spec]]
             table = tabulate(rows, list(COLUMNS.values()), floatfmt=",.2f", intfmt=",")
             print(f"\n{spec}\n{table}", flush=True)

@@ -115,9 +115,9 @@ def training(config: ConfigDict, name: str, dataset: Dataset, limit: float) -> C
     stage = make_stage(name, checks.settings(config), model, dataset)
     weights = initial_weights(checks.settings(config), model)
     state = parallel.replicate(step.initial_state(stage.objective, weights, stage.key))
-    take_step = step.make_step(stage.objective)
     feed = Feed(dataset.splits["train"].images, limit)
     batches = step.batches(stage.objective, feed, stage.key, 0)
+    take_step = step.fitting_step(stage.objective, state, next(batches))
 
     def work() -> None:
         nonlocal state

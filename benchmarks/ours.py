@@ -163,8 +163,10 @@ def training_step(work: Workload) -> Timing:
     if work.pretraining:
         objective = WholeClass(model, settings.pretrain, split)
     state = parallel.replicate(step.initial_state(objective, weights, key))
-    take_step = step.make_step(objective)
     batches = step.batches(objective, Feed(split.images, math.inf), key, 0)
+    started = time.perf_counter()
+    take_step = step.fitting_step(objective, state, next(batches))
+    compiling = time.perf_counter() - started
     count = 10 if devices.steps_ahead() else 1
 
     def run() -> None:
@@ -174,6 +176,7 @@ def training_step(work: Workload) -> Timing:
         jax.block_until_ready((state, metrics))
 
     timing = repeat(run, work.machine.budget, 1 / count)
+    timing.compile_seconds += compiling
     # The backward pass costs two forward passes. What rematerialisation repeats is not counted.
     encoder, task = Bound(objective.model.encoder, weights["encoder"]), settings.train.task
     head = assessment.BASELINE if work.pretraining else Bound(model.head, weights["head"])

@@ -20,7 +20,7 @@ def _parameter(array: np.ndarray) -> nn.Parameter:
 
 
 def linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> nn.Linear:
-    layer = nn.Linear(*kernel.shape, bias=bias is not None)
+    layer = nn.Linear(kernel.shape[0], kernel.shape[1], bias=bias is not None)
     layer.weight = _parameter(kernel.T)
     if bias is not None:
         layer.bias = _parameter(bias)

@@ -1,16 +1,19 @@
 """What a PyTorch user who cares for speed turns on."""
 
+import contextlib
 from typing import Any
 
 import torch
 import torch._inductor.config
 from workloads import Machine
 
-from fsl_jax import runtime
+from fsl_jax.runtime.memory import reusing_freed_memory
+
+_FOR_GOOD = contextlib.ExitStack()  # each measurement has a process of its own
 
 
 def tune(inference: bool) -> None:
-    runtime.reuse_freed_memory()  # the allocator setting that fsl_jax runs with
+    _FOR_GOOD.enter_context(reusing_freed_memory())  # the allocator that fsl_jax runs with
     torch.backends.cudnn.benchmark = True
     # Weights become constants, so that BatchNorm folds into them and they are packed once.
     torch._inductor.config.freezing = inference

@@ -43,7 +43,7 @@ class Workload:
     method: str
     shots: int = 1
     ways: int = 5
-    size: int = 32  # of a whole model's images on a CPU
+    size: int = 32  # of a whole model's images. An accelerator takes the papers' 84 in place of 32
     pretraining: str = ""  # a backbone's name, if the work is a step of pre-training
     unrelated_patches: bool = False  # SSFormers' mask then keeps nearly all: its slowest case
     head_options: tuple[tuple[str, Any], ...] = ()
@@ -71,6 +71,8 @@ class Workload:
             }
             if self.method == "ssformers":
                 overrides["head.key_width"] = 64
+        elif self.size != 32:
+            overrides |= {"data.image_size": self.size, "features.size": self.size}
         if self.pretraining:
             overrides |= {"backbone.name": self.pretraining, "pretrain.drop_rate": 0}
             overrides |= {"pretrain.augment.jitter": 0, "pretrain.augment.min_area": 0.25}

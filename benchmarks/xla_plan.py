@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# NVIDIA's H100 SXM: dense operations a second by the operands' type, and bytes a second.
+# Assumed for an H100 SXM: operations a second by the operands' type, and bytes a second. bfloat16
+# and the memory are set a little below the data sheet, which large kernels do not reach either.
 PEAK_FLOPS = {"bf16": 798e12, "f32": 67e12}
 BANDWIDTH = 3.0e12
 LAUNCH_SECONDS = 2e-6  # assumed, for each kernel
@@ -40,7 +41,6 @@ class Instruction:
 
 
 class Kernel(NamedTuple):
-    source: str  # the module and operation that it came from
     bytes: int  # read and written
     arithmetic_seconds: float
 
@@ -85,8 +85,7 @@ def _launches(program: Program, computation: str) -> Iterator[Kernel]:
             written = op.results[:1] if op.opcode == "custom-call" else op.results
             traffic = sum(array.bytes for array in (*op.operands, *written))
             traffic -= sum(map(_unread_bytes, parts))
-            source = op.attribute(r'op_name="([^"]*)') or op.opcode
-            yield Kernel(source, max(traffic, 0), sum(map(_arithmetic_seconds, parts)))
+            yield Kernel(max(traffic, 0), sum(map(_arithmetic_seconds, parts)))
 
 
 def _unread_bytes(op: Instruction) -> int:

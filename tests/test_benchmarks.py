@@ -114,7 +114,7 @@ ENTRY %main (x: bf16[8,4,4,16]) -> f32[5,5] {
   %table = u8[1000,50]{1,0} parameter(2)
   %rows = s32[2]{0} parameter(3)
   %g = u8[2,50]{1,0} gather(%table, %rows), offset_dims={1}
-  %f = bf16[8,4,4,32]{3,2,1,0} fusion(%x, %k), calls=%convolve, metadata={op_name="conv"}
+  %f = bf16[8,4,4,32]{3,2,1,0} fusion(%x, %k), calls=%convolve
   ROOT %w = f32[5,5]{1,0} while(%g), body=%body, backend_config={"known_trip_count":{"n":"3"}}
 }
 """
@@ -123,10 +123,10 @@ ENTRY %main (x: bf16[8,4,4,16]) -> f32[5,5] {
 def test_the_plan_counts_kernels_traffic_and_arithmetic(benchmark_module):
     plan = benchmark_module("xla_plan")
     gather, convolution, *products = plan.kernels(HLO)
-    assert gather == ("gather", 100 + 8 + 100, 0)
+    assert gather == (100 + 8 + 100, 0)
     seconds = 2 * (8 * 4 * 4 * 32) * (9 * 16) / plan.PEAK_FLOPS["bf16"]
-    assert convolution == ("conv", 2 * (2048 + 4608 + 4096), pytest.approx(seconds))
-    assert products == 3 * [("dot", 4 * (35 + 35 + 25), 2 * 25 * 7 / plan.PEAK_FLOPS["f32"])]
+    assert convolution == (2 * (2048 + 4608 + 4096), pytest.approx(seconds))
+    assert products == 3 * [(4 * (35 + 35 + 25), 2 * 25 * 7 / plan.PEAK_FLOPS["f32"])]
 
 
 def test_the_plan_compiles_each_program_of_a_run(benchmark_module):

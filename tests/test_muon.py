@@ -49,7 +49,7 @@ def second_update(optimizer):
 
 @pytest.mark.parametrize(
     ("accelerator", "dtype", "tolerance"),
-    [(False, jnp.bfloat16, 0.01), (True, jnp.float32, 1e-3), (True, jnp.bfloat16, 0.3)],
+    [(False, jnp.bfloat16, 0.01), (True, jnp.float32, 1e-3), (True, jnp.bfloat16, 0.15)],
 )
 def test_its_updates_and_state_are_optaxs(accelerator, dtype, tolerance, monkeypatch):
     if accelerator:

@@ -73,14 +73,40 @@ def test_flops_are_the_plain_convolutions(monkeypatch):
 @pytest.mark.parametrize("count", [0, 1, 20])
 def test_overlapped_calls_keep_their_order(on_cpu, count, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
-    threads, double = [], jax.jit(lambda x: 2 * x)
-
-    def call(number):
-        threads.append(threading.current_thread())
-        return double(number)
-
-    assert list(feed.overlapped(call, range(count))) == list(range(0, 2 * count, 2))
+    threads, call = [], parallel.Mapped.__call__
+    monkeypatch.setattr(feed, "CORES", 2)
+    monkeypatch.setattr(
+        parallel.Mapped, "__call__", lambda *a: threads.append(threading.get_ident()) or call(*a)
+    )
+    items = ((str(i), np.float32([i])) for i in range(count))
+    found = feed.overlapped(parallel.Mapped(lambda factor, x: factor * x), np.float32(2), items)
+    assert list(found) == [(str(i), 2 * i) for i in range(count)]
     assert (len(set(threads)) > 1) == (on_cpu and count > 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        (lambda x: jax.lax.top_k(x @ x, 1), 4),
+        (jax.numpy.linalg.cholesky, 1),  # two at once could wait for each other for ever
+        (jax.numpy.fft.fft, 1),
+        (lambda x: jax.numpy.sort(jax.numpy.tile(x, (2**12, 2**12)))[::99, ::99], 1),  # 1 GB
+    ],
+)
+def test_only_small_programs_of_xlas_own_run_side_by_side(function, calls, monkeypatch):
+    monkeypatch.setattr(feed, "CORES", 4)
+    assert feed._calls_at_once(jax.jit(function).lower(np.eye(4, dtype="f")).compile()) == calls
+
+
+def test_a_cpus_memory_is_its_containers(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "OWN_GROUP", tmp_path / "own")
+    monkeypatch.setattr(devices, "GROUPS", tmp_path)
+    assert devices.memory_bytes() > 1e8
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "job/memory.max").write_text("4000\n")
+    assert devices.memory_bytes() == 2000
 
 
 HOST_PROGRAM = """
@@ -100,6 +126,7 @@ assert all(jax.config.values[name] == before[name] for name in before if "cache_
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
 assert libc.malloc(2**28) > libc.sbrk(0), "a large block should be mapped again"
+assert libc.malloc(2**23) < libc.sbrk(0), "and one of middle size should not"
 """
 STRAYS = """
 import ctypes, time

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fsl_jax.data.feed import overlapped
 from fsl_jax.data.readers.images import Source, UnreadableImage, read_images
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluation import inference
@@ -70,14 +69,14 @@ def embed(
     """Each image's tokens [P, C], a batch at a time."""
     size = inference.images_per_call(network.model.encoder) * jax.device_count()
 
-    run = inference.embedder(network.encoder, [None])
+    blank = np.zeros((network.image_size, network.image_size, 3), np.float32)
 
-    def call(batch: list[np.ndarray | UnreadableImage]) -> tuple[Any, Any]:
+    def filled(batch: list[np.ndarray | UnreadableImage]) -> tuple[Any, np.ndarray, np.ndarray]:
         pixels = [_pixels(x, network.image_size) for x in batch if isinstance(x, np.ndarray)]
-        rows = np.arange(size, dtype=np.int32)
-        return batch, run(padded(pixels, size), rows)[0] if pixels else ()
+        return batch, padded(pixels or [blank], size), np.arange(size, dtype=np.int32)
 
-    for batch, tokens in overlapped(call, batched(images, size)):
+    batches = map(filled, batched(images, size))
+    for batch, (tokens,) in inference.embed_batches(network.encoder, [None], batches):
         yield from in_places(tokens, batch)
 
 

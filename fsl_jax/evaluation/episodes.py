@@ -123,7 +123,7 @@ def predictions(
     batches = itertools.islice(stream, math.ceil(episodes / batch))
     fed = features.map(lambda episode: (episode, features.rows(episode.rows)), batches)
     with progress(f"{task.ways}-way {task.shots}-shot", episodes, "episode") as bar:
-        for episode, guess in overlapped(lambda both: (both[0], run(variables, both[1])), fed):
+        for episode, guess in overlapped(run, variables, fed):
             count = min(batch, episodes)
             yield Episode(*(field[:count] for field in episode)), guess[:count]
             episodes -= count

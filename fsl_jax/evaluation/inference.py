@@ -3,8 +3,8 @@
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from fsl_jax.types import Bound, Prepared, Scores, Support
 LARGEST_CHUNK_BYTES = 2**28
 IMAGES_FOR_MEAN = 2048
 
+T = TypeVar("T")
+
 
 def embed(
     encoder: Bound,
@@ -37,15 +39,13 @@ def embed(
     A table larger than its share of `resident_bytes` is a memory map of a temporary file.
     """
     rows = np.arange(len(images), dtype=np.int32) if rows is None else rows
-    run = embedder(encoder, heads, corruption)
     batch = _even_batch(len(rows), images_per_call(encoder.module) * jax.device_count())
-
-    tables: list[Any] = []
     starts = range(0, len(rows), batch)
+    taken = (rows.take(np.arange(start, start + batch), mode="clip") for start in starts)
+    batches = ((start, images, own) for start, own in zip(starts, taken, strict=True))
+    tables: list[Any] = []
     with progress("embed", len(rows), "image") as bar:
-        batches = (rows.take(np.arange(start, start + batch), mode="clip") for start in starts)
-        results = overlapped(functools.partial(run, images), batches)
-        for start, ready in zip(starts, results, strict=True):
+        for start, ready in embed_batches(encoder, heads, batches, corruption):
             count = min(batch, len(rows) - start)
             tables = tables or [_table(len(rows), t, resident_bytes / len(heads)) for t in ready]
             for table, tokens in zip(*map(jax.tree.leaves, (tables, ready)), strict=True):
@@ -54,18 +54,18 @@ def embed(
     return tables
 
 
-def embedder(
-    encoder: Bound, heads: Sequence[Bound | None], corruption: str = ""
-) -> Callable[[np.ndarray, np.ndarray], list[Prepared]]:
-    """One call of `embed`: (images, rows) -> each head's tokens, which stay on the device."""
+def embed_batches(
+    encoder: Bound,
+    heads: Sequence[Bound | None],
+    batches: Iterable[tuple[T, np.ndarray, np.ndarray]],
+    corruption: str = "",
+) -> Iterator[tuple[T, list[Prepared]]]:
+    """Each (label, images, rows) -> (label, each head's tokens of `images[rows]`)."""
     run = _embedder(encoder.module, tuple(head and head.module for head in heads), corruption)
     variables = parallel.replicate((encoder.variables, [head and head.variables for head in heads]))
-
-    def call(images: np.ndarray, rows: np.ndarray) -> list[Prepared]:
-        mine = parallel.divide(rows)
-        return run(variables, (images[mine], mine))
-
-    return call
+    divided = ((label, images, parallel.divide(rows)) for label, images, rows in batches)
+    shares = ((label, (images[mine], mine)) for label, images, mine in divided)
+    return overlapped(run, variables, shares)
 
 
 def with_training_mean(encoder: Bound, head: Bound, images: np.ndarray) -> Bound:

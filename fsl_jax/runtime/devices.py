@@ -4,12 +4,16 @@ These are decisions of the host. Code that is traced branches by `lax.platform_d
 so that one program is right for whichever device it is compiled for.
 """
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
 CPU_WORKING_BYTES, ACCELERATOR_WORKING_BYTES = 2**24, 2**30
+OWN_GROUP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def on_cpu() -> bool:
@@ -45,9 +49,18 @@ def needed_bytes(compiled: Any) -> int:
 
 def memory_bytes() -> float:
     """What a program may take of a device. A CPU leaves half of its memory to everything else."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return 0.9 * statistics["bytes_limit"]
-    return psutil.virtual_memory().total / 2 / jax.local_device_count()
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return 0.9 * limit
+    return min([psutil.virtual_memory().total, *_container_limits()]) / 2 / jax.local_device_count()
+
+
+def _container_limits() -> Iterator[int]:
+    """What Docker or Slurm allows: the limits of this process's control group and those above."""
+    with contextlib.suppress(OSError):
+        own = Path(OWN_GROUP.read_text().rpartition("::/")[2].strip())
+        for file in (GROUPS / group / "memory.max" for group in (own, *own.parents)):
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def describe() -> str:

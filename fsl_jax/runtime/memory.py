@@ -11,9 +11,11 @@ import psutil
 
 from fsl_jax.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _KEEPING = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
-_USUAL = {_M_ARENA_MAX: 0, _M_MMAP_MAX: 65_536, _M_TRIM_THRESHOLD: 2**26}
+# Once set, glibc no longer adapts its thresholds. These are the ones that it adapts to in a program
+# with large arrays. The number of arenas cannot be raised again.
+_USUAL = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
 GROWTH_BYTES, WATCH_SECONDS = 2**26, 0.02
 
 _keepers: list[None] = []  # an entry for each caller that still wants the memory kept
