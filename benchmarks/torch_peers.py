@@ -71,7 +71,7 @@ def _checked_network(work: Workload, expected: Expected) -> Network:
 
 
 def _channels_last(network: Network) -> Network:
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 def _autocast(work: Workload, enabled: bool = True) -> Any:

@@ -83,8 +83,8 @@ def test_a_step_for_an_accelerator_rounds_only_the_backbones_operands(case, plat
     fast = [line for line in products(module) if "HIGHEST" not in line]
     assert fast
     assert all("f32" not in line for line in fast)
-    # Beside the backbone's convolutions, only Muon's stacks of matrices.
-    assert all("convolution" in line or "batching_dims = [0] x [0]" in line for line in fast)
+    # The backbone's images have four axes, and Muon's stacks of matrices a batch axis.
+    assert all(re.search(r"<(\d+x){4}bf16|batching_dims = \[0\] x", line) for line in fast)
 
 
 def test_float32_means_float32_on_a_tpu_for_a_users_layers_too():
@@ -135,15 +135,16 @@ def test_an_accelerators_batches_give_each_episode_the_same_accuracy(monkeypatch
         episodes, "episodes_per_call", lambda *a: calls.append(size(*a)) or calls[-1]
     )
     monkeypatch.setattr(episodes, "CPU_GROUP_BYTES", 2**15)
+    monkeypatch.setattr(episodes, "CPU_CALL_BYTES", 2**19)
     monkeypatch.setattr(devices, "ACCELERATOR_WORKING_BYTES", 2**22)
-    protocol = episodes.Protocol((Task(3, 2, 4),), episodes=301)
+    protocol = episodes.Protocol((Task(3, 2, 4),), episodes=307)
 
     expected = episodes.evaluate(encoder, [head], SPLIT, protocol, self_training)
     accelerators.take_their_branches(monkeypatch)
     with accelerators.rounding():
         found = episodes.evaluate(encoder, [head], SPLIT, protocol, self_training)
     assert calls[0] != calls[1]
-    assert all(1 < size < 301 and 301 % size for size in calls)  # the last call is not full
+    assert all(1 < size < 307 and 307 % size for size in calls)  # the last call is not full
     assert expected.std() > 0
     # Sums in another order can tip a near tie. Episodes out of place would change most of them.
     assert (found != expected).sum() <= 2
