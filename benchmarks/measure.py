@@ -2,13 +2,16 @@
 
 import dataclasses
 import multiprocessing
+import os
 import pkgutil
 import resource
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import forkserver
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -62,6 +65,9 @@ def isolated(function: Callable[..., Any] | str, *arguments: Any) -> Any:
     context.set_forkserver_preload(
         ["fsl_jax.experiment", "torch", "torchvision", "easyfsl.methods"]
     )
+    # The command line limits glibc's arenas before it imports anything. So must the server.
+    with mock.patch.dict(os.environ, MALLOC_ARENA_MAX="1"):
+        forkserver.ensure_running()
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_with_peak_memory, function, *arguments).result()
 

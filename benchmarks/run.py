@@ -180,7 +180,7 @@ def main() -> None:
     if not arguments.alone:
         device["torch"] = importlib.metadata.version("torch")
     print(device, flush=True)
-    budget = 0 if tiny else 0.5 if quick else 2
+    budget = 0 if tiny else 0.5 if quick else 3
     machine = Machine(device["accelerator"], device["dtype"] == "bfloat16", budget, tiny)
     peak, rows = device["matmul_peak_flops"], []
     benchmark = Benchmark(machine, peak, quick, arguments.only, arguments.alone)

@@ -154,13 +154,14 @@ def test_a_saved_classifier_stands_alone_and_grows_without_embedding_again(tmp_p
 
     loaded = FewShotClassifier.load(file)
     np.testing.assert_array_equal(loaded.predict_proba(images), part.predict_proba(images))
-    embedded, embed = set(), inference.embed
+    embedded, embed = set(), inference.embed_batches
 
-    def watched(encoder, heads, batch):
-        embedded.update(np.uint8(image).tobytes() for image in batch)
-        return embed(encoder, heads, batch)
+    def watched(encoder, heads, batches):
+        batches = list(batches)
+        embedded.update(np.uint8(image).tobytes() for _, batch, _ in batches for image in batch)
+        return embed(encoder, heads, batches)
 
-    monkeypatch.setattr(inference, "embed", watched)
+    monkeypatch.setattr(inference, "embed_batches", watched)
     loaded.partial_fit(images[3:], labels[3:])
     assert embedded == {image.tobytes() for image in images[5:]}
     np.testing.assert_allclose(loaded.predict_proba(images), whole.predict_proba(images), atol=1e-5)

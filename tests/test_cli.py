@@ -15,9 +15,10 @@ def rows(workdir):
     return json.loads((workdir / "results.json").read_text())["results"]
 
 
-@pytest.mark.parametrize("method", ["ssformers", "can"])
-def test_the_demonstration_learns(method, optimised, tmp_path, monkeypatch, capsys):
+def test_the_demonstration_learns(optimised, tmp_path, monkeypatch, capsys):
+    """CAN's is a step of the tutorial."""
     monkeypatch.chdir(tmp_path)
+    method = "ssformers"
     config = f"--config=configs/{method}.py"
     assert main([config]) == 0
     assert "demonstration" in capsys.readouterr().out

@@ -55,6 +55,9 @@ def test_the_tutorial(follow, optimised, tmp_path, capsys):
     follow("tutorial.md")
     assert "runs/can: ridge" in capsys.readouterr().out
     assert (tmp_path / "runs/can/figures/attention.png").exists()
+    demonstration = json.loads((tmp_path / "runs/can/results.json").read_text())["results"][0]
+    assert (demonstration["method"], demonstration["shots"]) == ("can", 1)
+    assert demonstration["accuracy"] > 80
     assert last_row(tmp_path / "runs/protonet")["accuracy"] > 80
 
 
@@ -67,7 +70,7 @@ def test_adding_a_method(follow, pretrained, tmp_path):
     assert np.ptp(Workdir(run).trained().weights["head"]["params"]["weights"]) > 0
 
 
-def test_extending(follow, tmp_path):
+def test_extending(follow, optimised, tmp_path):
     follow("extending.md", SHORT)
     assert all(last_row(run)["accuracy"] > 35 for run in (tmp_path / "runs").iterdir())
     net, mixup, grey = (Workdir(f"runs/{name}").trained() for name in ("my_net", "mixup", "grey"))

@@ -207,7 +207,7 @@ def test_a_term_may_differentiate_the_backbone_and_keep_state(tmp_path):
     assert weights["head"]["params"]["Dense_0"]["bias"].all()
 
 
-def test_a_finished_run_teaches_without_labels(pretrained, tmp_path):
+def test_a_finished_run_teaches_without_labels(optimised, pretrained, tmp_path):
     term = {"name": "own_parts:Distil", "teacher": pretrained}
     options = {f"pretrain.terms.distil.{key}": value for key, value in term.items()}
     options |= {"pretrain.global_weight": 0, "seed": 1, "backbone.widths": "16,32,32,24"}
