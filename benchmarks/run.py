@@ -94,13 +94,12 @@ class Benchmark:
         works += self.workloads(["ssformers"], {"shots": 5, "unrelated_patches": True}, shots=())
         for work in works:
             own = isolated(ours.head_on_cached_features, work)
-            row = self.row(
-                f"head, {work}", own, TUNED, self.beside("tuned_head", work, False), "head"
-            )
+            theirs = self.beside("tuned_head", work, False)
+            row = self.row(f"head, {work}", own, TUNED, theirs, "head")
             yield row if self.alone else row | {"kept": _expected(work, False).kept}
 
     def pretraining(self) -> Iterator[Row]:
-        for backbone in ("conv4", "resnet12")[self.machine.tiny :]:
+        for backbone in ("resnet12",) if self.machine.tiny else ("conv4", "resnet12"):
             for size in (32,) if self.quick else (32, UNTUNED["size"]):
                 work = Workload(self.machine, "ssformers", size=size, pretraining=backbone)
                 if re.search(self.only, str(work)):

@@ -84,14 +84,14 @@ class SSFormers(Head):
         keys, values, real = state
         relation = jnp.einsum("qpc,njc->qpnj", query.query, keys)  # Eq. 1
         partner, kept = self._sparse_mask(relation, real)  # Eq. 2 to 4
-        dropping = training is not None and self.attention_dropout
-        if self.matching == "patch" and not dropping:
+        rate = 0.0 if training is None else self.attention_dropout
+        if self.matching == "patch" and not rate:
             logits = sparse_matching(query.value, query.to_unit, values, relation, kept, real)
         else:
             attention = sparse_attention(relation, kept, real)
-            if training is not None and dropping:
-                stays = jax.random.bernoulli(training.key, 1 - dropping, attention.shape)
-                attention *= stays / (1 - dropping)
+            if training is not None and rate:
+                stays = jax.random.bernoulli(training.key, 1 - rate, attention.shape)
+                attention *= stays / (1 - rate)
             similarity = aligned_cosine(query.value, query.to_unit, values, attention)
             logits = MATCHINGS[self.matching](similarity)
         return Scores(without_absent(logits.T, real.any(1)), {"kept": kept, "partner": partner})
@@ -169,7 +169,7 @@ def sparse_matching(
     mean = ops.normalize(support_v.sum(1))  # its padding is zero
     best = jnp.where(kept.all(1)[:, None, None], -jnp.inf, query_v @ mean.T)  # [Q, P, N]
     size = min(max(math.ceil(BLOCK_SHARE * len(kept)), LEAST_BLOCK), kept.size)
-    # Patch 0 fills the last block. Kept or not, it changes no maximum that it is part of already.
+    # The first patch pads the last block. Kept or dropped, its prototype is in the maximum anyway.
     owners, patches = jnp.nonzero(kept, size=math.ceil(kept.size / size) * size, fill_value=0)
 
     def align_block(number: Array, best: Array) -> Array:

@@ -1,9 +1,9 @@
 """A 3 x 3 convolution and its gradients as matrix products, which suit a CPU.
 
-XLA's CPU convolution gains nothing from bfloat16, and its kernel gradient is up to five times
-slower than one product. Two primitives take their place: the convolution, and the kernel's
-gradient. Each is bilinear, and their derivatives are each other, so `jax.jvp`, `jax.vmap` and
-gradients of gradients all work, as they would not with `jax.custom_vjp`.
+XLA's CPU convolution gains nothing from bfloat16, does not know Winograd's algorithm, and has a
+kernel gradient up to five times slower than one product. Two primitives take its place: the
+convolution, and the kernel's gradient. Each is bilinear, and their derivatives are each other, so
+`jax.jvp`, `jax.vmap` and gradients of gradients all work, as they would not with `jax.custom_vjp`.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from fsl_jax.layers import winograd
 from fsl_jax.runtime import precision
 
-CHUNK_VALUES = 2**21
+CHUNK_VALUES = 2**21  # of a layer's input or result, at once
 # Below any of these, Winograd's transforms take longer to run or to compile than they save.
 LEAST_CHANNELS, LEAST_PIXELS, LEAST_PRODUCTS = 32, 128, 10**8
 FEW_CHANNELS = 8  # an image: nine copies of it are smaller than three of the result
@@ -99,6 +99,7 @@ def _chunk_size(x: Array, outputs: int) -> int:
 
 
 def _by_shifts(x: Array, kernel: Array) -> Array:
+    """The convolution as one product of the kernel with shifted copies of `x`."""
     height, (inputs, outputs) = x.shape[1], kernel.shape[2:]
     if inputs < FEW_CHANNELS:
         return _matmul(_shifts(_shifts(x, 2), 1), kernel.reshape(-1, outputs))
@@ -112,6 +113,7 @@ def _by_shifts(x: Array, kernel: Array) -> Array:
 
 
 def _gradient_by_shifts(x: Array, gradient: Array) -> Array:
+    """The kernel's gradient as one product of shifted copies."""
     inputs, outputs = x.shape[-1], gradient.shape[-1]
     few = inputs < FEW_CHANNELS
     if x.dtype == jnp.float32:
