@@ -15,6 +15,7 @@ SHAPES = {  # tall, wide and square kernels, most of which share a width, and ot
     "second": (3, 3, 32, 32),
     "shortcut": (1, 1, 32, 32),
     "narrow": (3, 3, 32, 8),
+    "widening": (1, 1, 8, 48),
     "dense": (8, 5),
     "bias": (5,),
 }

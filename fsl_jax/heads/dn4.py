@@ -30,22 +30,27 @@ class DN4(Head):
         self, state: Fitted, query: Descriptors, training: Training | None = None
     ) -> Scores:
         check_episode(state, query)
-        pool, real = lax.collapse(state.tokens.unit, 1, 3), lax.collapse(state.mask, 1, 3)
-        similarity = jnp.einsum("qpc,njc->qpnj", query.unit, pool)
-        similarity = jnp.where(real, similarity, BELOW_ANY_COSINE)
+        pool, real = (lax.collapse(x, 1, 3).swapaxes(0, 1) for x in (state.tokens.unit, state.mask))
+        # A CPU is fastest with one flat product, and the axis to sort along in front.
+        similarity = lax.collapse(pool, 0, 2) @ lax.collapse(query.unit, 0, 2).T
+        nearest = _largest(similarity.reshape(*real.shape, -1), real, self.neighbours)
+        nearest = nearest.reshape(*nearest.shape[:2], *query.unit.shape[:2])  # [k, N, Q, P]
         # A class with fewer descriptors than `neighbours` averages those that it has.
-        count = jnp.clip(real.sum(1), 1, self.neighbours)
-        nearest = _sum_of_largest(similarity, count, self.neighbours) / count
-        return Scores(without_absent(self.scale * nearest.mean(1), state.present), {})
+        has = jnp.arange(self.neighbours)[:, None] < real.sum(0)
+        logits = ops.masked_mean(nearest.mean(-1), has, 0).T
+        return Scores(without_absent(self.scale * logits, state.present), {})
 
 
-def _sum_of_largest(x: Array, count: Array, most: int) -> Array:
-    """Along the last axis. Peeling off a few maxima vectorises, as sorting cannot."""
-    total = jnp.zeros(())
-    for _ in range(most):
-        largest = ops.largest(x, -1)
-        ties = x == largest[..., None]
-        taken = jnp.minimum(ties.sum(-1, dtype=x.dtype), count)
-        total, count = total + taken * largest, count - taken
-        x = jnp.where(ties, BELOW_ANY_COSINE, x)
-    return total
+def _largest(x: Array, real: Array, count: int) -> Array:
+    """x [J, N, I] and real [J, N] -> the `count` largest along J, [count, N, I].
+
+    It is an insertion sort of all the columns at once, which vectorises as `top_k` does not.
+    """
+
+    def insert(j: Array, top: list[Array]) -> list[Array]:
+        new = jnp.where(real[j, :, None], x[j], BELOW_ANY_COSINE)
+        candidates = [new, *(jnp.minimum(new, above) for above in top[:-1])]
+        return list(map(jnp.maximum, top, candidates))
+
+    lowest = jnp.full_like(x[0], BELOW_ANY_COSINE)
+    return jnp.stack(lax.fori_loop(0, len(x), insert, [lowest] * count, unroll=6))

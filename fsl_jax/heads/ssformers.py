@@ -24,6 +24,7 @@ MATCHINGS = {  # cosines [N, Q, P, P] -> logits [N, Q]
     "cosine": lambda similarity: jnp.trace(similarity, axis1=-2, axis2=-1),
 }
 BLOCK_SHARE, LEAST_BLOCK = 0.6, 8  # of the queries: a trained model keeps about two blocks
+MOST_KEPT_IF_SPARSE = 0.3  # of the patches
 
 
 class Projections(NamedTuple):
@@ -86,7 +87,7 @@ class SSFormers(Head):
         partner, kept = self._sparse_mask(relation, real)  # Eq. 2 to 4
         rate = 0.0 if training is None else self.attention_dropout
         if self.matching == "patch" and not rate:
-            logits = sparse_matching(query.value, query.to_unit, values, relation, kept, real)
+            logits = patch_matching(query.value, query.to_unit, values, relation, kept, real)
         else:
             attention = sparse_attention(relation, kept, real)
             if training is not None and rate:
@@ -157,11 +158,18 @@ def aligned_cosine(query_v: Array, to_unit: Array, support_v: Array, attention: 
     return dots * ops.inverse_norm(squared)[:, :, None] * to_unit[..., None]
 
 
-@jax.custom_jvp
+def dense_matching(
+    query_v: Array, to_unit: Array, support_v: Array, relation: Array, kept: Array, real: Array
+) -> Array:
+    """Eq. 5 to 8: logits [N, Q]."""
+    attention = sparse_attention(relation, kept, real)
+    return MATCHINGS["patch"](aligned_cosine(query_v, to_unit, support_v, attention))
+
+
 def sparse_matching(
     query_v: Array, to_unit: Array, support_v: Array, relation: Array, kept: Array, real: Array
 ) -> Array:
-    """Eq. 5 to 8: logits [N, Q], at a cost that follows the number of patches kept.
+    """The same, at a cost that follows the number of patches kept.
 
     All dropped patches have the same prototype, their class's mean value. Only the kept ones are
     gathered and aligned, a block at a time.
@@ -182,16 +190,27 @@ def sparse_matching(
     return jnp.einsum("qin,qi->nq", best, to_unit)
 
 
-@sparse_matching.defjvp
+@jax.custom_jvp
+def patch_matching(*arguments: Array) -> Array:
+    """The faster of the two for this mask."""
+    *_, kept, _ = arguments
+    sparse = _mean_over_episodes(kept.mean()) < MOST_KEPT_IF_SPARSE
+    return lax.cond(sparse, sparse_matching, dense_matching, *arguments)
+
+
+@patch_matching.defjvp
 def _all_patches_at_once(primals: Any, tangents: Any) -> Any:
     """A loop of unknown length has no reverse derivative, so training aligns every patch."""
-    *_, kept, real = primals
+    return jax.jvp(dense_matching, primals, tangents)
 
-    def matching(query_v: Array, to_unit: Array, support_v: Array, relation: Array) -> Array:
-        attention = sparse_attention(relation, kept, real)
-        return MATCHINGS["patch"](aligned_cosine(query_v, to_unit, support_v, attention))
 
-    return jax.jvp(matching, primals[:4], tangents[:4])
+@jax.custom_batching.custom_vmap
+def _mean_over_episodes(x: Array) -> Array:
+    """Under vmap, a `cond` takes both branches unless all the episodes share its condition."""
+    return x
+
+
+_mean_over_episodes.def_vmap(lambda size, mapped, x: (_mean_over_episodes(x.mean(0)), False))
 
 
 def mutual_recruits(support: Support, unlabeled: Array) -> tuple[Array, Array]:

@@ -40,19 +40,24 @@ def muon(rate: optax.Schedule, decay: float, dtype: Any) -> optax.GradientTransf
 
 
 def _orthogonalised(updates: Any, dtype: Any) -> Any:
+    """Each kernel is a matrix [I, O]. A wide one is transposed, unless a tall one shares its O."""
     kernels, structure = jax.tree.flatten(updates)
+    matrices = [kernel.reshape(-1, kernel.shape[-1]) for kernel in kernels]
+    widths = {matrix.shape[1] for matrix in matrices if len(matrix) >= matrix.shape[1]}
+    turned = [matrix if matrix.shape[1] in widths else matrix.T for matrix in matrices]
     by_width = collections.defaultdict(list)
-    for place, kernel in enumerate(kernels):
-        by_width[kernel.shape[-1]].append(place)
-    for width, places in by_width.items():
-        matrices = lax.platform_dependent(
-            [kernels[place].reshape(-1, width) for place in places],
+    for place, matrix in enumerate(turned):
+        by_width[matrix.shape[1]].append(place)
+    for places in by_width.values():
+        results = lax.platform_dependent(
+            [turned[place] for place in places],
             cpu=_on_gram_matrices,
             default=functools.partial(_stacked, dtype=dtype),
         )
-        for place, matrix in zip(places, matrices, strict=True):
-            scale = UPDATE_RMS * math.sqrt(max(matrix.shape))
-            kernels[place] = scale * matrix.reshape(kernels[place].shape)
+        for place, result in zip(places, results, strict=True):
+            update = result if result.shape == matrices[place].shape else result.T
+            scale = UPDATE_RMS * math.sqrt(max(result.shape))
+            kernels[place] = scale * update.reshape(kernels[place].shape)
     return jax.tree.unflatten(structure, kernels)
 
 
