@@ -142,7 +142,7 @@ def programs(settings: Settings) -> Iterator[Program]:
     index = class_index(np.full(20, PER_CLASS), fraction)
     table = jax.eval_shape(prepared, images[: 20 * PER_CLASS])
     features = Feed(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), table), math.inf)
-    count = episodes.episodes_per_call(features, task, settings.eval.episodes)
+    count, _ = episodes.grouping(features, task, settings.eval.episodes)
     yield Program(
         f"{count:,} test episodes of {task.shots} shot{'s' * (task.shots > 1)}",
         lambda: next(episodes.predictions(head, features, index, task, count)),

@@ -18,7 +18,7 @@ from fsl_jax.config import checks
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.table import class_index
 from fsl_jax.evaluation import assessment
-from fsl_jax.evaluation.episodes import Protocol, episodes_per_call, evaluate, predictions
+from fsl_jax.evaluation.episodes import Protocol, evaluate, grouping, predictions
 from fsl_jax.heads.variables import init_variables
 from fsl_jax.model import building
 from fsl_jax.runtime import devices, parallel, precision
@@ -142,7 +142,7 @@ def head_on_cached_features(work: Workload) -> Timing:
         for episode, guess in predictions(head, features, index, work.task, episodes):
             (guess == episode.labels).mean(1)
 
-    batch = episodes_per_call(features, work.task, total)
+    batch, _ = grouping(features, work.task, total)
     compiling = seconds(lambda: run(batch))
     # Enough calls that the first, which runs alone, counts for little.
     calls = max(int(work.machine.budget / 2 / seconds(lambda: run(batch))), 13)

@@ -15,7 +15,7 @@ from workloads import Machine
 
 from fsl_jax.backbones import Preprocessing, pretrained
 from fsl_jax.classifier.examples import batched
-from fsl_jax.data.threads import CORES
+from fsl_jax.runtime.threads import CORES
 
 
 def tiny_model(folder: Path) -> str:

@@ -130,10 +130,8 @@ def test_an_accelerators_batches_give_each_episode_the_same_accuracy(monkeypatch
     objective, state = on_devices.set_up("ssformers")
     encoder = Bound(objective.model.encoder, state.weights["encoder"])
     head = Bound(objective.model.head, state.weights["head"])
-    calls, size = [], episodes.episodes_per_call
-    monkeypatch.setattr(
-        episodes, "episodes_per_call", lambda *a: calls.append(size(*a)) or calls[-1]
-    )
+    calls, size = [], episodes.grouping
+    monkeypatch.setattr(episodes, "grouping", lambda *a: calls.append(size(*a)) or calls[-1])
     monkeypatch.setattr(episodes, "CPU_GROUP_BYTES", 2**15)
     monkeypatch.setattr(episodes, "CPU_CALL_BYTES", 2**19)
     monkeypatch.setattr(devices, "ACCELERATOR_WORKING_BYTES", 2**22)
@@ -144,7 +142,7 @@ def test_an_accelerators_batches_give_each_episode_the_same_accuracy(monkeypatch
     with accelerators.rounding():
         found = episodes.evaluate(encoder, [head], SPLIT, protocol, self_training)
     assert calls[0] != calls[1]
-    assert all(1 < size < 307 and 307 % size for size in calls)  # the last call is not full
+    assert all(1 < size < 307 and 307 % size for size, _ in calls)  # the last call is not full
     assert expected.std() > 0
     # Sums in another order can tip a near tie. Episodes out of place would change most of them.
     assert (found != expected).sum() <= 2

@@ -13,13 +13,12 @@ import on_devices
 import pytest
 from helpers import TINY, environment, train_args
 
-from fsl_jax.data import feed
 from fsl_jax.data.sampling import Task
 from fsl_jax.evaluation.assessment import BASELINE, episode_flops
 from fsl_jax.heads import ssformers
 from fsl_jax.layers import cpu_convolution
 from fsl_jax.main import main
-from fsl_jax.runtime import devices, parallel
+from fsl_jax.runtime import devices, overlap, parallel, sharing
 from fsl_jax.types import Bound
 from fsl_jax.workdir import Workdir
 
@@ -40,8 +39,34 @@ def test_aligning_only_the_kept_patches_gives_the_same_logits(share, queries, po
     aligned = np.einsum("qpnj,njc->nqpc", weights, support_v)
     aligned /= np.linalg.norm(aligned, axis=-1, keepdims=True)
     cosines = np.einsum("qic,nqpc->nqip", query_v / norms[..., None], aligned)
-    found = jax.jit(ssformers.sparse_matching)(query_v, 1 / norms, support_v, relation, kept, real)
-    np.testing.assert_allclose(found, cosines.max(-1).sum(-1), atol=1e-5)
+    for matching in (ssformers.sparse_matching, ssformers.dense_matching):
+        found = jax.jit(matching)(query_v, 1 / norms, support_v, relation, kept, real)
+        np.testing.assert_allclose(found, cosines.max(-1).sum(-1), atol=1e-5)
+
+
+def test_mapped_episodes_all_take_the_matching_that_suits_their_masks(monkeypatch):
+    monkeypatch.setattr(ssformers, "sparse_matching", lambda *_: 0.0)
+    monkeypatch.setattr(ssformers, "dense_matching", lambda *_: 1.0)
+    is_dense = jax.vmap(lambda kept: ssformers.patch_matching(kept, kept))
+    for counts, expected in (([0, 0, 5], 0), ([0, 9, 9], 1)):
+        np.testing.assert_array_equal(is_dense(np.arange(10) < np.c_[counts]), [expected] * 3)
+
+
+def test_the_first_caller_makes_a_shared_change_and_the_last_undoes_it():
+    events = []
+
+    @sharing.shared
+    def change():
+        events.append("made")
+        yield
+        events.append("undone")
+
+    with pytest.raises(ZeroDivisionError), change():
+        with change():
+            pass
+        events.append("between")
+        _ = 1 / 0
+    assert events == ["made", "between", "undone"]
 
 
 def test_a_step_recomputes_its_activations_only_if_memory_is_short(tmp_path, monkeypatch, capsys):
@@ -74,12 +99,12 @@ def test_flops_are_the_plain_convolutions(monkeypatch):
 def test_overlapped_calls_keep_their_order(on_cpu, count, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
     threads, call = [], parallel.Mapped.__call__
-    monkeypatch.setattr(feed, "CORES", 2)
+    monkeypatch.setattr(overlap, "CORES", 2)
     monkeypatch.setattr(
         parallel.Mapped, "__call__", lambda *a: threads.append(threading.get_ident()) or call(*a)
     )
     items = ((str(i), np.float32([i])) for i in range(count))
-    found = feed.overlapped(parallel.Mapped(lambda factor, x: factor * x), np.float32(2), items)
+    found = overlap.overlapped(parallel.Mapped(lambda factor, x: factor * x), np.float32(2), items)
     assert list(found) == [(str(i), 2 * i) for i in range(count)]
     assert (len(set(threads)) > 1) == (on_cpu and count > 1)
 
@@ -94,8 +119,8 @@ def test_overlapped_calls_keep_their_order(on_cpu, count, monkeypatch):
     ],
 )
 def test_only_small_programs_of_xlas_own_run_side_by_side(function, calls, monkeypatch):
-    monkeypatch.setattr(feed, "CORES", 4)
-    assert feed._calls_at_once(jax.jit(function).lower(np.eye(4, dtype="f")).compile()) == calls
+    monkeypatch.setattr(overlap, "CORES", 4)
+    assert overlap._calls_at_once(jax.jit(function).lower(np.eye(4, dtype="f")).compile()) == calls
 
 
 def test_a_cpus_memory_is_its_containers(tmp_path, monkeypatch):

@@ -1,23 +1,18 @@
 """Rows of a table for a pmapped function, whether or not the table fits on the device."""
 
-import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import flax.struct
 import jax
 import numpy as np
 
-from fsl_jax.data.threads import CORES, map_ahead
-from fsl_jax.runtime import devices, parallel
+from fsl_jax.runtime import parallel
+from fsl_jax.runtime.threads import map_ahead
 from fsl_jax.types import positions
 
 THREADS = 2
-MOST_CALLS, MOST_SCRATCH_BYTES = 8, 2**30  # at once on a CPU
-
-T = TypeVar("T")
 
 
 class Rows(flax.struct.PyTreeNode):
@@ -64,44 +59,6 @@ class Feed:
     def map(self, fetch: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """`fetch` of each item, in order. When streaming, a thread reads ahead of the device."""
         return map_ahead(fetch, items, THREADS) if self.streams else map(fetch, items)
-
-
-def overlapped(
-    program: parallel.Mapped, whole: Any, items: Iterable[tuple[T, Any]]
-) -> Iterator[tuple[T, Any]]:
-    """Each (label, share) -> (label, `program(whole, share)` on the host), in order.
-
-    An accelerator has the next call queued while the host reads this one. A CPU takes a call on
-    each core, since XLA leaves many small operations to a single one.
-    """
-
-    def start(item: tuple[T, Any]) -> tuple[T, Any]:
-        return item[0], program(whole, item[1])
-
-    def finish(started: Any) -> tuple[T, Any]:
-        return started[0], jax.device_get(started[1])
-
-    items = iter(items)
-    if not devices.on_cpu() or jax.device_count() > 1:  # devices must meet in the same order
-        queued = itertools.pairwise(itertools.chain(map(start, items), [None]))
-        yield from (finish(started) for started, _ in queued)
-        return
-    yield from map(finish, map(start, itertools.islice(items, 1)))  # alone, to compile once
-    for second in itertools.islice(items, 1):
-        threads = _calls_at_once(program.compiled(whole, second[1]))
-        rest = itertools.chain([second], items)
-        yield from map_ahead(lambda item: finish(start(item)), rest, threads)
-
-
-def _calls_at_once(compiled: Any) -> int:
-    """A library's routine, such as LAPACK's, holds one of XLA's threads while it waits for others.
-
-    With such a call on every core, all would wait for ever.
-    """
-    if re.search(r'custom_call_target="(?!TopK)| fft\(', compiled.as_text()):
-        return 1
-    scratch = compiled.memory_analysis().temp_size_in_bytes
-    return int(np.clip(MOST_SCRATCH_BYTES // max(scratch, 1), 1, min(CORES, MOST_CALLS)))
 
 
 def row_bytes(table: Any) -> int:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from fsl_jax.config.settings import Settings
 from fsl_jax.data import sampling
-from fsl_jax.data.feed import Feed, Rows, overlapped
+from fsl_jax.data.feed import Feed, Rows
 from fsl_jax.data.sampling import Episode, Task
 from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
@@ -20,6 +20,7 @@ from fsl_jax.evaluation import inference
 from fsl_jax.heads.base import Head, prepared
 from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
+from fsl_jax.runtime.overlap import overlapped
 from fsl_jax.types import Bound, Support, Variables
 
 CPU_GROUP_BYTES, CPU_CALL_BYTES = 2**22, 2**26
@@ -115,8 +116,7 @@ def predictions(
     self_training: bool = False,
 ) -> Iterator[tuple[Episode, np.ndarray]]:
     """Batches of episodes, each with its queries' predicted labels [E, Q]."""
-    batch = episodes_per_call(features, task, episodes, self_training)
-    _, group = _grouping(features, task, episodes, self_training)
+    batch, group = grouping(features, task, episodes, self_training)
     run = _predictor(head.module, task, self_training, group)
     variables = parallel.replicate(head.variables)
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
@@ -130,23 +130,21 @@ def predictions(
             bar.update(count)
 
 
-def episodes_per_call(
+def grouping(
     features: Feed, task: Task, episodes: int, self_training: bool = False
-) -> int:
-    return math.prod(_grouping(features, task, episodes, self_training)) * jax.device_count()
+) -> tuple[int, int]:
+    """The episodes in one call, and in each of the groups that a device takes in turn.
 
-
-def _grouping(features: Feed, task: Task, episodes: int, self_training: bool) -> tuple[int, int]:
-    """How many groups each device takes in turn in one call, and the episodes in a group.
-
-    A CPU gets small ones, which stay in its cache. An accelerator gets one that fills it.
+    A CPU gets small groups, which stay in its cache. An accelerator gets one that fills it.
     """
     size = _episode_bytes(features.row_bytes, features.positions, task, self_training)
     most = parallel.share_size(min(episodes, sampling.BLOCK))
-    if not devices.on_cpu():
-        return 1, int(np.clip(devices.working_bytes() // size, 1, most))
-    group = int(np.clip(CPU_GROUP_BYTES // size, 1, most))
-    return int(np.clip(CPU_CALL_BYTES // max(size, CPU_GROUP_BYTES), 1, most // group)), group
+    if devices.on_cpu():
+        group = int(np.clip(CPU_GROUP_BYTES // size, 1, most))
+        groups = int(np.clip(CPU_CALL_BYTES // max(size, CPU_GROUP_BYTES), 1, most // group))
+    else:
+        groups, group = 1, int(np.clip(devices.working_bytes() // size, 1, most))
+    return jax.device_count() * groups * group, group
 
 
 def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: bool) -> int:
@@ -168,7 +166,8 @@ def _predictor(head: Head, task: Task, self_training: bool, group: int) -> paral
         return scores.logits.argmax(-1)
 
     def run(variables: Variables, rows: Rows) -> Array:
+        together = group if group > 1 else None  # a batch of one would only slow the products
         episode = functools.partial(predict, variables, rows)
-        return parallel.gather(lax.map(episode, rows.index, batch_size=group))
+        return parallel.gather(lax.map(episode, rows.index, batch_size=together))
 
     return parallel.Mapped(run)

@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from fsl_jax.data.augment import CORRUPTIONS
-from fsl_jax.data.feed import overlapped, row_bytes
+from fsl_jax.data.feed import row_bytes
 from fsl_jax.heads.base import CentredHead, Head, State, fitted, without_absent
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.runtime import caches, devices, parallel
 from fsl_jax.runtime.console import progress
+from fsl_jax.runtime.overlap import overlapped
 from fsl_jax.transductive.self_training import self_train
 from fsl_jax.types import Bound, Prepared, Scores, Support
 

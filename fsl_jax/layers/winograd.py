@@ -56,9 +56,8 @@ def transformed_kernel(kernel: Array, m: int) -> Array:
 def convolve(x: Array, transformed: Array, m: int) -> Array:
     """x [B, H, W, I] and a `transformed_kernel` -> [B, H, W, O]."""
     batch, height, width, _ = x.shape
-    tiles, a = _tiles(x, transforms(m).input, m), transforms(m).output
-    y = precision.einsum("tni,tio->tno", _flat(tiles), transformed, x.dtype)
-    y = y.reshape(*tiles.shape[:-1], -1)
+    b, _, a = transforms(m)
+    y = _products(_tiles(x, b, m), transformed)
     y = _mix(a, _parts(_mix(a, _parts(y), into=4)), into=2)  # [B, rows, m, columns, m, O]
     return y.reshape(batch, m * y.shape[1], m * y.shape[3], -1)[:, :height, :width]
 
@@ -67,9 +66,7 @@ def one_tile(x: Array, kernel: Array) -> Array:
     """Without padding, and with the positions first: [m + 2, m + 2, ..., I] -> [m, m, ..., O]."""
     m = len(x) - 2
     b, _, a = transforms(m)
-    tiles = _mix(b, _parts(_mix(b, _parts(x), into=1)))
-    y = precision.einsum("tni,tio->tno", _flat(tiles), transformed_kernel(kernel, m), x.dtype)
-    y = y.reshape(*tiles.shape[:-1], -1)
+    y = _products(_mix(b, _parts(_mix(b, _parts(x), into=1))), transformed_kernel(kernel, m))
     return _mix(a, _parts(_mix(a, _parts(y), into=1)))
 
 
@@ -103,6 +100,12 @@ def _tiles(x: Array, matrix: np.ndarray, m: int) -> Array:
         last = x.shape[axis] - side
         x = _mix(matrix, [lax.slice_in_dim(x, i, i + last + 1, m, axis) for i in range(side)])
     return x
+
+
+def _products(tiles: Array, transformed: Array) -> Array:
+    """[m + 2, m + 2, ..., I] and [T, I, O] -> [m + 2, m + 2, ..., O]."""
+    y = precision.einsum("tni,tio->tno", _flat(tiles), transformed, tiles.dtype)
+    return y.reshape(*tiles.shape[:-1], -1)
 
 
 def _flat(tiles: Array) -> Array:

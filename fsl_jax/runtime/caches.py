@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,9 @@ import platformdirs
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from fsl_jax.errors import UserError
+from fsl_jax.runtime.sharing import shared
 
 _FOLDER, _LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
-
-_lock = threading.Lock()
-_users: list[None] = []  # an entry for each call that is inside `compilation_cache`
-_before: dict[str, Any] = {}
 
 
 def cache_dir() -> Path:
@@ -34,25 +30,18 @@ def check_disk(folder: Path, needed_bytes: int, work: str) -> None:
         )
 
 
-@contextlib.contextmanager
+@shared
 def compilation_cache() -> Iterator[None]:
     """Within it, compiled programs are kept between runs. A user's own JAX cache is left alone."""
-    with _lock:
-        if not _users:
-            _before.update({name: jax.config.values[name] for name in (_FOLDER, _LEAST_SECONDS)})
-            folder = cache_dir() / "compiled"
-            with contextlib.suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-            if _before[_FOLDER] is None and os.access(folder, os.W_OK):
-                _configure({_FOLDER: str(folder), _LEAST_SECONDS: 0})
-        _users.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _users.pop()
-            if not _users and _before[_FOLDER] is None:
-                _configure(_before)
+    before = {name: jax.config.values[name] for name in (_FOLDER, _LEAST_SECONDS)}
+    folder = cache_dir() / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if ours := before[_FOLDER] is None and os.access(folder, os.W_OK):
+        _configure({_FOLDER: str(folder), _LEAST_SECONDS: 0})
+    yield
+    if ours:
+        _configure(before)
 
 
 def _configure(values: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import psutil
 
 from fsl_jax.errors import UserError
+from fsl_jax.runtime.sharing import shared
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _KEEPING = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
@@ -18,7 +19,7 @@ _KEEPING = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _USUAL = {_M_MMAP_MAX: 65_536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
 GROWTH_BYTES, WATCH_SECONDS = 2**26, 0.02
 
-_keepers: list[None] = []  # an entry for each caller that still wants the memory kept
+_for_good = threading.Event()  # whether the user has asked that memory be kept
 
 
 def reuse_freed_memory() -> None:
@@ -27,27 +28,23 @@ def reuse_freed_memory() -> None:
     XLA's CPU backend allocates its scratch space anew at each call, and the page faults cost
     about as much as a small network's arithmetic.
     """
-    _keepers.append(None)
+    _for_good.set()
     _set_allocator(_KEEPING)
 
 
-@contextlib.contextmanager
+@shared
 def reusing_freed_memory() -> Iterator[None]:
     """As `reuse_freed_memory` for a while, keeping no more than the work needs at once."""
     if not _set_allocator(_KEEPING):
         yield
         return
-    _keepers.append(None)
     done = threading.Event()
     threading.Thread(target=_release_strays, args=(done,), daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-        _keepers.pop()
-        if not _keepers:
-            _set_allocator(_USUAL)
-            ctypes.CDLL(None).malloc_trim(0)
+    yield
+    done.set()
+    if not _for_good.is_set():
+        _set_allocator(_USUAL)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _set_allocator(settings: dict[int, int]) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fsl_jax.data.threads import CORES, map_ahead
 from fsl_jax.errors import UserError
+from fsl_jax.runtime.threads import CORES, map_ahead
 
 MOST_PIXELS = 250_000_000  # the largest phone cameras give 200 million
 FORMATS = {  # Pillow has more, and for some of them it starts other programs
