@@ -37,7 +37,8 @@ from fsl_jax.data.feed import Feed
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
 from fsl_jax.evaluation import episodes
-from fsl_jax.experiment.stages import initial_weights, make_stage
+from fsl_jax.experiment.origins import random_weights
+from fsl_jax.experiment.stages import make_stage
 from fsl_jax.model import building
 from fsl_jax.runtime import caches, parallel
 from fsl_jax.runtime.memory import reusing_freed_memory
@@ -113,7 +114,7 @@ def load(scratch: Path) -> None:
 def training(config: ConfigDict, name: str, dataset: Dataset, limit: float) -> Callable[[], Any]:
     model = building.build(checks.settings(config), len(dataset.splits["train"].classes))
     stage = make_stage(name, checks.settings(config), model, dataset)
-    weights = initial_weights(checks.settings(config), model)
+    weights = random_weights(checks.settings(config), model)
     state = parallel.replicate(step.initial_state(stage.objective, weights, stage.key))
     feed = Feed(dataset.splits["train"].images, limit)
     batches = step.batches(stage.objective, feed, stage.key, 0)
@@ -131,7 +132,7 @@ def training(config: ConfigDict, name: str, dataset: Dataset, limit: float) -> C
 def testing(config: ConfigDict, dataset: Dataset, scratch: Path) -> list[Callable[[], Any]]:
     """Episodes on generated features of all test images: resident, then streamed."""
     model, split = building.build(checks.settings(config), 1), dataset.splits["test"]
-    head = Bound(model.head, initial_weights(checks.settings(config), model)["head"])
+    head = Bound(model.head, random_weights(checks.settings(config), model)["head"])
     shape = len(split.images), sum(grid * grid for grid in config.features.grids), 64
     like = jax.ShapeDtypeStruct((1, *shape[1:]), np.float32)
     prepared = jax.eval_shape(

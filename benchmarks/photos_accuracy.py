@@ -39,7 +39,9 @@ def embedded(network: Network, data: str, split_name: str) -> np.ndarray:
     config = recipe(DEFAULT_HEAD, "cifar_fs,small").data
     config.path = data
     split = datasets.load(config).splits[split_name]
-    images = examples.read(network, split.images[split.first_rows(PER_CLASS)])
+    images = examples.read(
+        network, split.images[split.first_rows(PER_CLASS)], examples.NO_EXAMPLES.levels
+    )
     tokens = np.array(list(examples.embed(network, images)))
     return tokens.reshape(len(split.classes), PER_CLASS, *tokens.shape[1:])
 
@@ -58,7 +60,7 @@ def draw(
     order, firsts = np.arange(len(labels)), np.searchsorted(labels, np.arange(swapped))
     order[firsts] = np.roll(firsts, 1)
     names = [str(row) for row in range(len(labels))]
-    table = examples.Examples(support[order], labels.tolist(), names, names)
+    table = examples.Examples(support[order], labels.tolist(), names, names, {})
     query = tokens[:, max(counts) :]
     truth = np.repeat(np.arange(len(query)), query.shape[1])
     return Draw(Classifier(network, table), np.concatenate(query), truth, labels[order])

@@ -1,11 +1,26 @@
 """The error that a user can cure, and helpers to word it."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable
+import errno
+from collections.abc import Collection, Iterable, Iterator
+
+READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class UserError(ValueError):
     """A mistake that a user can cure. The command line prints it without a traceback."""
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """The system's errors in writing, such as a full disk, name no file. Within it, they do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:

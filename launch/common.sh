@@ -17,3 +17,11 @@ quote() {
   done
   printf '%s' "${text# }"
 }
+
+# Only these commands of fsl-jax can join a job of several processes.
+check_verb() {
+  case $1 in
+    -* | train | eval | sweep) ;;
+    *) die "Only train, eval and sweep run on a cluster. Run fsl-jax $1 by itself." ;;
+  esac
+}

@@ -11,8 +11,8 @@ usage: launch/tpu.sh COMMAND NAME --zone=ZONE [OPTION...] [-- ARGUMENT...]
 commands:
   create    make the TPU; needs --type
   install   put this checkout, and any --data, on all workers
-  run       start `fsl-jax ARGUMENT...` on all workers, and return
-  logs      follow the workers' output until they end
+  run       start `fsl-jax ARGUMENT...` on all workers, and return unless it fails at once
+  logs      follow the workers' output until they end, and fail if they did
   stop      make the run save and exit
   resume    after a preemption: make the TPU again, install and run; needs --type
   delete    delete the TPU, and all that is on its disks
@@ -24,6 +24,7 @@ options:
   --spot               cheaper, and may be preempted
   --create-flag=FLAG   one more flag for gcloud's create; may be repeated
   --data=PATH          a file or folder that workers then have as data/<its name>
+  --wait=SECONDS       for how long run watches for a failure (10)
   --dry-run            print the gcloud commands, and run none
 END
 }
@@ -54,6 +55,7 @@ check_type() {
 
 check_arguments() {
   ((${#arguments[@]})) || die "$command needs fsl-jax's arguments after --."
+  check_verb "${arguments[0]}"
 }
 
 kept_in_bucket() {
@@ -66,12 +68,25 @@ do_create() {
     ${create_flags[@]+"${create_flags[@]}"}
 }
 
+# gcloud copies to several workers only with its key in an agent. Its first ssh has made that key.
+add_key_to_agent() {
+  local key=$HOME/.ssh/google_compute_engine status=0
+  [[ -f $key ]] || return 0
+  ssh-add -l >/dev/null 2>&1 || status=$?
+  if ((status == 2)); then # there is no agent
+    eval "$(ssh-agent -s)" >/dev/null
+    own_agent=true
+  fi
+  ssh-add -T "$key.pub" 2>/dev/null || ssh-add "$key"
+}
+
 do_install() {
   on_workers "flock -n run.lock true || { echo A run is going: stop it first. >&2; exit 1; }"
   local archive=source.tar.gz
   if ! $dry_run; then
     scratch=$(mktemp -d)
-    trap 'rm -rf "$scratch"' EXIT
+    trap 'rm -rf "$scratch"; [[ ! $own_agent ]] || ssh-agent -k >/dev/null' EXIT
+    add_key_to_agent
     archive=$scratch/$archive
     COPYFILE_DISABLE=1 tar -czf "$archive" -C "$(dirname "$0")/.." --exclude=__pycache__ \
       pyproject.toml README.md fsl_jax configs
@@ -91,14 +106,18 @@ do_run() {
   # The run inherits the lock, and holds it until it ends.
   on_workers "test -x venv/bin/fsl-jax || { echo Run tpu.sh install first. >&2; exit 1; };\
  exec 9>run.lock; flock -n 9 || { echo A run is going already. >&2; exit 1; };\
- nohup venv/bin/fsl-jax $(quote "${arguments[@]}") --distributed </dev/null >>run.log 2>&1 &\
- echo \$! >run.pid"
+ rm -f run.status; (set +e; trap '' HUP;\
+ venv/bin/fsl-jax $(quote "${arguments[@]}") --distributed & echo \$! >run.pid;\
+ wait \$!; echo \$? >run.status) </dev/null >>run.log 2>&1 &\
+ exec 9>&-; flock -w $wait run.lock true || exit 0;\
+ test \$(cat run.status) = 0 || { tail -n 20 run.log >&2; exit 1; }"
 }
 
 # A process id counts only while the lock is held: afterwards it may be another process's.
 do_logs() {
   on_workers "if flock -n run.lock true; then tail -n 40 run.log;\
- else tail -n 40 -f --pid=\$(cat run.pid) run.log; fi"
+ else tail -n 40 -f --pid=\$(cat run.pid) run.log; fi; flock run.lock true;\
+ ! test -s run.status || grep -qx -e 0 -e 143 run.status"
 }
 
 do_stop() {
@@ -133,12 +152,12 @@ do_resume() {
   do_run
 }
 
-command='' name='' zone='' project='' type='' runtime='' data='' dry_run=false
+command='' name='' zone='' project='' type='' runtime='' data='' own_agent='' wait=10 dry_run=false
 create_flags=() arguments=()
 while (($#)); do
   case $1 in
     -h | --help) usage && exit ;;
-    --zone | --project | --type | --runtime | --data | --create-flag)
+    --zone | --project | --type | --runtime | --data | --wait | --create-flag)
       (($# > 1)) || die "$1 needs a value."
       set -- "$1=$2" "${@:3}"
       continue
@@ -148,6 +167,7 @@ while (($#)); do
     --type=*) type=${1#*=} ;;
     --runtime=*) runtime=${1#*=} ;;
     --data=*) data=${1#*=} ;;
+    --wait=*) wait=${1#*=} ;;
     --create-flag=*) create_flags+=("${1#*=}") ;;
     --spot) create_flags+=(--spot) ;;
     --dry-run) dry_run=true ;;
@@ -165,6 +185,7 @@ done
 declare -F "do_$command" >/dev/null || die "There is no command $command. See --help."
 [[ $name =~ ^[a-z][a-z0-9_-]*$ ]] || die "Name the TPU in lower-case letters, digits and hyphens."
 [[ $zone ]] || die "Give the TPU's zone, such as --zone=us-central1-a."
+[[ $wait =~ ^[0-9]+(\.[0-9]+)?$ ]] || die "--wait takes a number of seconds."
 if [[ $data ]]; then
   data=${data/#\~\//$HOME/} # the shell leaves the tilde of --data=~/x alone
   [[ -e $data ]] || die "There is no $data."

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from fsl_jax.backbones import pretrained
+from fsl_jax.backbones import hub
 from fsl_jax.errors import UserError
 
 SMALL = {"features.size": 28}
@@ -58,8 +58,8 @@ def write_dinov2(folder):
 
 def need_hub(name):
     try:
-        for file in (pretrained.CONFIG, pretrained.WEIGHTS):
-            pretrained.locate(name, file)
+        for file in (hub.CONFIG, hub.WEIGHTS):
+            hub.locate(name, file)
     except UserError:
         pytest.skip(f"the hub did not give {name}")
 

@@ -53,6 +53,14 @@ def pretrained(tmp_path_factory):
 
 
 @pytest.fixture
+def root(tmp_path, monkeypatch):
+    """An empty folder for data, and an empty cache."""
+    monkeypatch.setenv("FSL_JAX_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"
+
+
+@pytest.fixture
 def optimised(monkeypatch):
     """Compile as users do, here and in subprocesses: for tests that train, or that it bears on."""
     with compiling(optimised=True):

@@ -1,6 +1,8 @@
 """What several test files share."""
 
+import contextlib
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -73,13 +75,23 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@contextlib.contextmanager
+def no_room_past(size):
+    """Writes fail as on a full disk, part of the way through."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 def environment(devices=1):
     """For a subprocess with simulated devices."""
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
 
 
-def run_program(args, devices=1, **options):
+def run_program(args, devices=1, variables=None, **options):
     command = [sys.executable, "-m", "fsl_jax.main", *map(str, args)]
-    return subprocess.run(
-        command, capture_output=True, text=True, env=environment(devices), timeout=600, **options
-    )
+    env = environment(devices) | (variables or {})
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=600, **options)

@@ -46,6 +46,11 @@ def expected(sample=SAMPLE):
     }
 
 
+def noise(names, count=2, side=SIDE):
+    rng = np.random.default_rng(2)
+    return {name: rng.integers(0, 256, (count, side, side, 3), np.uint8) for name in names}
+
+
 def png(image):
     Image.fromarray(image).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()

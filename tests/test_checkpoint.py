@@ -1,6 +1,5 @@
 import contextlib
 import random
-import resource
 import shutil
 import threading
 import time
@@ -9,7 +8,7 @@ import chex
 import numpy as np
 import pytest
 from etils import epath
-from helpers import contents
+from helpers import contents, no_room_past
 
 from fsl_jax.errors import UserError
 from fsl_jax.workdir.checkpoint import Checkpoint, Checkpoints
@@ -36,6 +35,11 @@ def assert_is(restored, step):
 def restore(folder, like=LIKE, read_only=False):
     with Checkpoints(epath.Path(folder), read_only) as checkpoints:
         return checkpoints.restore(like)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("fsl_jax.workdir.checkpoint.PAUSES", (0, 0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +95,28 @@ def test_training_replaces_a_damaged_checkpoint(folder, capsys):
         checkpoints.save(10, checkpoint(10))
     assert "10 is damaged. Falling back to step 9." in capsys.readouterr().out
     assert_is(restore(folder), 10)
+    (aside,) = folder.parent.glob("stage-10-damaged-*")
+    assert '"step": 11' in (aside / "about/metadata").read_text()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(5, "Input/output error"), TimeoutError(), ValueError("PERMISSION_DENIED: a file")],
+)
+def test_a_read_error_is_tried_again_and_never_taken_for_damage(folder, error, monkeypatch):
+    before, verified, failures = contents(folder), Checkpoints._verified, [error] * 2
+
+    def failing(*arguments):
+        if failures:
+            raise failures.pop()
+        return verified(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "_verified", failing)
+    assert_is(restore(folder), 10)
+    failures += [error] * 4
+    with pytest.raises(UserError, match=r"10 cannot be read.*Nothing has been changed"):
+        restore(folder)
+    assert contents(folder) == before
 
 
 def test_with_none_sound_nothing_is_deleted(folder):
@@ -107,17 +133,6 @@ def test_a_state_of_another_shape_is_not_taken_for_damage(folder):
     with pytest.raises(UserError, match="do not fit"):
         restore(folder, like=(np.int32(0), {"kernel": np.zeros(3)}))
     assert contents(folder) == before
-
-
-@contextlib.contextmanager
-def no_room_past(size):
-    """Writes fail as on a full disk, part of the way through."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_failed_saves_late_writers_do_not_reach_the_next_save(folder):

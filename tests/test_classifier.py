@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from fsl_jax import FewShotClassifier, heads
-from fsl_jax.classifier import examples, scoring, storage
+from fsl_jax.classifier import audit, examples, scoring, storage
 from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.examples import Examples
 from fsl_jax.errors import UserError
@@ -44,7 +44,7 @@ def clusters(network, counts, seed, spread=1.0, queries=200):
     labels, truth = np.repeat(np.arange(len(counts)), counts), np.arange(queries) % len(counts)
     tokens, query = (np.float32(rng.normal(centres[y], spread)) for y in (labels, truth))
     names = [str(row) for row in range(len(labels))]
-    return Classifier(network, Examples(tokens, labels.tolist(), names, names)), query, truth
+    return Classifier(network, Examples(tokens, labels.tolist(), names, names, {})), query, truth
 
 
 def probabilities(classifier, query, **options):
@@ -260,6 +260,24 @@ def test_a_thousand_classes(network):
     classifier, query, truth = clusters(network, [1, 2] * 500, 0, spread=0.2, queries=3)
     np.testing.assert_array_equal(probabilities(classifier, query).argmax(1), truth)
     assert classifier.leave_one_out_accuracy > 0.99
+
+
+def test_an_audit_of_many_classes_holds_few_logits_and_finds_the_same(network, monkeypatch):
+    whole = clusters(network, [5] * 60, 0, spread=1.5)[0].audit
+    sizes, log_softmax = [], audit.log_softmax
+    monkeypatch.setattr(audit, "MOST_LOGITS", 6000)
+    monkeypatch.setattr(audit, "log_softmax", lambda x: sizes.append(x.size) or log_softmax(x))
+    in_parts = clusters(network, [5] * 60, 0, spread=1.5)[0].audit
+    assert max(sizes) <= 6000
+    np.testing.assert_array_equal(in_parts.guess, whole.guess)
+    np.testing.assert_allclose(in_parts.own_probability, whole.own_probability, atol=0.1)
+
+
+def test_a_table_of_one_column_is_its_images(fitted, tmp_path):
+    Image.fromarray(SUPPORT[0][0]).save(path := tmp_path / "a.png")
+    assert fitted.predict(np.array([[path]] * 2)).tolist() == [SUPPORT[1][0]] * 2
+    with pytest.raises(UserError, match="Give one column"):
+        fitted.predict(np.array([[str(path), "cat"]]))
 
 
 def level_rounds(counts):

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from helpers import run_program
 
 from fsl_jax.evaluation import compare, published, results
+from fsl_jax.evaluation.intervals import Outcome
 from fsl_jax.main import main
 from fsl_jax.workdir import Workdir
 
@@ -32,12 +34,11 @@ DESCRIPTION = {"config": {}, "fingerprint": ROW["fingerprint"]}
 EPISODES = np.random.default_rng(0).uniform(20, 80, 400)
 
 
-def store(path, accuracies=EPISODES, **changes):
+def store(path, accuracies=EPISODES, influence=0.0, **changes):
     workdir = Workdir(path)
     workdir.write_json("config.json", DESCRIPTION)
-    results.add(
-        workdir, [ROW | {"accuracy": accuracies.mean(), "ci95": 1.7} | changes], [accuracies]
-    )
+    row = ROW | {"accuracy": accuracies.mean(), "ci95": 1.7, "ci95_images": 2.5} | changes
+    results.add(workdir, [row], [Outcome(accuracies, np.full((2, 100), influence))])
     return str(path)
 
 
@@ -54,11 +55,11 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 def test_the_interval_is_that_of_the_paired_difference(capsys):
     gain = np.tile([0.0, 4.0], 200)  # its deviation is 2, and the accuracies' is 17
-    assert main(["compare", store("a"), store("b", EPISODES + gain), "--costs"]) == 0
+    assert main(["compare", store("a"), store("b", EPISODES + gain, 0.1), "--costs"]) == 0
     header, first, second = lines(capsys.readouterr().out)
     assert header == ["", "1-shot", "1-shot difference", "parameters", "GFLOPs"]
     assert first[2] == ""
-    assert second[2:] == [f"+2.00 +- {1.96 * 2 / 20:.2f}", "1,234", "2.500"]
+    assert second[2:] == [f"+2.00 +- {np.hypot(1.96 * 2 / 20, 2.06):.2f} (0.20)", "1,234", "2.500"]
 
 
 @pytest.mark.parametrize("field", compare.TABLE_FIELDS)
@@ -78,8 +79,8 @@ def test_shots_are_columns_and_pair_only_with_their_own():
     assert dict(zip(header, second, strict=True)) == {
         "": "b: protonet",
         "1-shot": "",
-        "5-shot": f"{EPISODES.mean() + 13:.2f} +- 1.70",
-        "5-shot difference": "+3.00 +- 0.00",
+        "5-shot": f"{EPISODES.mean() + 13:.2f} +- 2.50 (1.70)",
+        "5-shot difference": "+3.00 +- 0.00 (0.00)",
     }
 
 
@@ -99,6 +100,12 @@ def test_everything_tested_on_one_run_has_a_line_of_its_own():
 def test_a_name_stays_text_in_markdown():
     _, line = lines(compare.tables(compare.of_runs([store("_a | <b>*$x$")])))
     assert line[0] == r"\_a \| \<b>\*\$x\$: protonet"
+
+
+def test_notes_are_listed_once_and_no_device_is_opened():
+    runs = store("a", notes=["Of both."]), store("b", notes=["Of both.", "Of one."])
+    done = run_program(["compare", *runs], variables={"JAX_PLATFORMS": "none at all"})
+    assert done.stdout.endswith("- Of both.\n- b: protonet: Of one.\n"), done.stderr
 
 
 def test_a_run_without_results_is_named(capsys):

@@ -13,7 +13,8 @@ from fsl_jax.config.settings import stages
 from fsl_jax.data.feed import Feed
 from fsl_jax.data.settings import DATASETS
 from fsl_jax.data.table import Dataset, Split
-from fsl_jax.experiment.stages import initial_weights, make_stage
+from fsl_jax.experiment.origins import random_weights
+from fsl_jax.experiment.stages import make_stage
 from fsl_jax.model import building
 from fsl_jax.runtime import parallel
 from fsl_jax.training import optimizers, step
@@ -105,7 +106,7 @@ def test_a_recipe_takes_a_step(spec):
         building.build(checks.settings(config), 5),
         Feed(dataset.splits["train"].images, 1e9),
     )
-    weights = initial_weights(checks.settings(config), model)
+    weights = random_weights(checks.settings(config), model)
     for name in stages(config):
         if name == "pretrain" and spec.startswith("protonet"):
             continue  # it is SSFormers'

@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import stored
-from helpers import ROOT
-from stored import SAMPLE, contents, expected, load, png, write
+from helpers import ROOT, no_room_past
+from stored import SAMPLE, contents, expected, load, noise, png, write
 
 from fsl_jax.data import cache
 from fsl_jax.data.splitting import standard_classes
@@ -25,19 +25,6 @@ from fsl_jax.errors import UserError
 from fsl_jax.runtime import caches
 
 ALL_CLASSES = SAMPLE["train"] | SAMPLE["val"] | SAMPLE["test"]
-
-
-@pytest.fixture
-def root(tmp_path, monkeypatch):
-    """An empty folder for data, and an empty cache."""
-    monkeypatch.setenv("FSL_JAX_CACHE", str(tmp_path / "cache"))
-    (tmp_path / "data").mkdir()
-    return tmp_path / "data"
-
-
-def noise(names, count=2):
-    rng = np.random.default_rng(2)
-    return {name: rng.integers(0, 256, (count, 8, 8, 3), np.uint8) for name in names}
 
 
 def class_lists(root):
@@ -125,7 +112,7 @@ def test_every_form_gives_the_same_table(root, name):
         np.testing.assert_array_equal(dataset.splits[split].images, table, strict=True)
         fingerprint.update(table.tobytes() + np.full(len(classes), 3).tobytes())
     assert dataset.fingerprint == fingerprint.hexdigest()[:16]
-    assert not dataset.notes
+    assert len(dataset.notes) == (name == "ilsvrc")  # which has images that its lists leave out
     if name in FORMS:
         assert contents(dataset) == expected()
 
@@ -204,26 +191,6 @@ def test_own_classes_are_split_by_seed(root, count, sizes):
     assert sorted(c for split in first.splits.values() for c in split.classes) == sorted(names)
     assert count == 3 or first.fingerprint != other.fingerprint
     assert load(shutil.move(root, root.with_name("moved"))).fingerprint == first.fingerprint
-
-
-def test_classes_may_be_named_like_splits(root):
-    dataset = load(stored.class_folders(root, noise(["train", "test", "base"])))
-    assert {split.classes for split in dataset.splits.values()} == {
-        ("train",),
-        ("test",),
-        ("base",),
-    }
-
-
-def test_what_is_left_out_or_merged_is_said(root):
-    stored.class_folders(root, noise(["a", "a/more", "b", "c", ".", "runs/old/figures"]))
-    write(root / "runs/old/config.json", "{}"), write(root / "runs/old/.lock", "")
-    write(root / "labels.csv", "a/0.png,b")
-    dataset = load(root)
-    assert sorted(len(split.images) for split in dataset.splits.values()) == [2, 2, 4]
-    empty, loose, unused, merged, _ = dataset.notes
-    assert "not classes: runs" in empty
-    assert "0.png" in loose and "labels.csv is not used" in unused and "subfolders: a" in merged
 
 
 def test_a_missing_val_split_comes_from_the_training_classes(root):
@@ -441,6 +408,18 @@ def test_the_cache_is_reused_until_a_file_changes(root, decodings):
     assert len({first.fingerprint, changed.fingerprint, load(root).fingerprint}) == 3
     assert contents(first) == expected()  # a running job keeps its images
     assert load(root, size=16).splits["val"].images.shape == (6, 16, 16, 3)
+
+
+def test_a_warm_cache_is_used_without_a_write(root, monkeypatch):
+    load(stored.split_folders(root))
+    monkeypatch.setattr(cache, "locked", None)
+    assert contents(load(root)) == expected()
+
+
+def test_a_failed_write_names_its_file(root):
+    stored.split_folders(root)
+    with pytest.raises(OSError, match=r"File too large: .*images"), no_room_past(1000):
+        load(root)
 
 
 @pytest.mark.parametrize("name", ["images", "index.json"])

@@ -9,7 +9,6 @@ from fsl_jax.data import sampling
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Split
 from fsl_jax.evaluation.episodes import Protocol, evaluate
-from fsl_jax.evaluation.intervals import mean_and_interval
 from fsl_jax.model import building
 from fsl_jax.types import Bound, Support
 
@@ -38,9 +37,3 @@ def test_cached_features_give_what_embedding_each_episode_gives(method):
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
     accuracies = evaluate(encoder, [head], split, Protocol((task,), 30, seed=7))
     np.testing.assert_allclose(accuracies[0, 0], expected)
-
-
-def test_the_interval_covers_the_mean_95_times_in_100():
-    samples = np.random.default_rng(0).normal(60, 10, (2000, 200))
-    covered = [abs(mean - 60) < half for mean, half in map(mean_and_interval, samples)]
-    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)

@@ -5,13 +5,13 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, PngImagePlugin
 
+from fsl_jax.cli.predict import inputs
 from fsl_jax.data.readers import images
 from fsl_jax.data.readers.images import (
     UnreadableImage,
-    find_classes,
-    find_images,
+    levels_of,
     read_image,
     read_images,
 )
@@ -64,6 +64,66 @@ def test_grey_at_every_depth():
         np.testing.assert_array_equal(read_image(source, 32), np.stack([grey] * 3, -1))
 
 
+def png_of_deep_colour(values):
+    """Pillow cannot write one."""
+
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    parts = header, b"IDAT" + zlib.compress(rows), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda x: encode(np.uint16(x[..., 0] * 1023), "TIFF"),
+        lambda x: encode(np.uint16(x[..., 0] * 4095)),
+        lambda x: encode(np.int32(x[..., 0] * 255), "TIFF"),
+        lambda x: encode(np.int32(x[..., 0] * (2**20 - 1)), "TIFF"),
+        lambda x: encode(np.float32(x[..., 0] / 256), "TIFF"),
+        lambda x: encode(np.float32(x[..., 0] * 4095), "TIFF"),
+        lambda x: png_of_deep_colour(x * 4095),
+        lambda x: np.uint16(x * 1023),
+    ],
+)
+def test_a_deep_set_fills_the_range_and_a_dim_picture_in_it_stays_dim(stored):
+    sources = [stored(PICTURE / 255 / dimming) for dimming in (8, 1)]
+    dim, bright = (x[..., 0] for x in read_images(sources, 32, levels=levels_of(lambda: sources)))
+    assert distance(bright, PICTURE[..., 0]) < 1 and distance(dim, PICTURE[..., 0] // 8) < 1
+    assert read_image(sources[0], 32).max() > 30  # alone, it has a range of its own
+
+
+@pytest.mark.parametrize("offset", [-600, 29_000])
+def test_values_far_from_zero_and_a_hot_pixel_leave_the_contrast(offset):
+    values = PICTURE[..., 0].astype(np.int32) * 4 + offset
+    values[0, 0] = 65_535
+    pixels = read_image(encode(values, "TIFF"), 32)[:, 5, 0]
+    assert np.ptp(pixels) > 190 and (np.diff(pixels.astype(int)) > 0).all()
+
+
+def test_white_shapes_on_a_transparent_ground_stay_visible():
+    icon = Image.new("RGBA", (32, 32), (255, 255, 255, 0))
+    ImageDraw.Draw(icon).rectangle((8, 8, 23, 23), "white")
+    for source in (icon, icon.convert("LA")):
+        pixels = read_image(encode(source), 32)
+        assert pixels[16, 16].min() == 255 and pixels[0, 0].max() < 128
+
+
+def test_odd_or_large_metadata_does_not_matter():
+    entries = struct.pack("<HHIIHHII", 274, 3, 1, 6, 282, 10, 1, 38)  # the second is signed
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + struct.pack("<Iii", 0, -1, 0)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "edit " * 10**6, zip=True)
+    files = encode(np.rot90(PICTURE), "JPEG", exif=exif), encode(PICTURE, pnginfo=text)
+    for file in (*files, encode(PICTURE, exif=b"Exif\0\0no tags")):
+        assert distance(read_image(file, 32), PICTURE) < 4
+
+
 def test_transparent_pixels_are_white():
     rgba = np.dstack([PICTURE, np.where(PICTURE[..., 0] < 128, 0, 255).astype(np.uint8)])
     for source in (encode(rgba), rgba):
@@ -79,6 +139,9 @@ def test_exif_rotation(form):
     file = encode(np.rot90(np.repeat(PICTURE, 2, 0)), form, exif=exif)
     for source in (file, Image.open(io.BytesIO(file))):
         assert distance(read_image(source, 32), PICTURE) < 4
+    if form in ("PNG", "TIFF"):
+        deep = encode(np.rot90(PICTURE[..., 0]).astype(np.uint16) * 4, form, exif=exif)
+        assert distance(read_image(deep, 32)[..., 0], PICTURE[..., 0]) < 1
 
 
 def test_paths_bytes_images_and_arrays_agree(tmp_path):
@@ -94,7 +157,7 @@ def test_paths_bytes_images_and_arrays_agree(tmp_path):
 
 def test_large_jpegs_decode_at_reduced_size(monkeypatch):
     file, sizes = encode(Image.fromarray(PICTURE).resize((1600, 1200)), "JPEG"), []
-    monkeypatch.setattr(ImageOps, "exif_transpose", lambda image, **_: sizes.append(image.size))
+    monkeypatch.setattr(images, "_upright", lambda image: sizes.append(image.size) or image)
     assert distance(read_image(file, 32), PICTURE) < 2
     assert sizes == [(200, 150)]
 
@@ -154,8 +217,12 @@ def test_finding_images(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "猫" / "loop").symlink_to(tmp_path)
-    assert find_images(tmp_path) == sorted(tmp_path / name for name in wanted)
-    assert {name: len(paths) for name, paths in find_classes(tmp_path).items()} == {
-        "café": 2,
-        "猫": 1,
-    }
+    for name in ("itself", "itself.jpg"):
+        (tmp_path / name).symlink_to(name)
+    for name in ("猫/raw.CR2", "猫/raw2.cr2", "film.mp4"):
+        (tmp_path / name).touch()
+    paths, (unread,) = inputs.queries(tmp_path)
+    assert paths == sorted(tmp_path / name for name in wanted)
+    classes, notes = inputs.support(tmp_path, "")
+    assert {name: len(paths) for name, paths in classes.items()} == {"café": 2, "猫": 1}
+    assert all(note.endswith("not read: 2 .cr2, 1 .mp4.") for note in (unread, notes[-1]))

@@ -23,10 +23,13 @@ STAND_INS = {
         trap 'echo saved; exit 143' TERM
         echo started; printf '%s\\0' "$@" >partial; mv partial arguments
         for _ in $(seq "${WAITS:-0}"); do sleep 0.1; done
+        [[ ! $SAVES ]] || touch "$FSL_JAX_PROGRESS"
         exit "${STATUS:-0}"
     """,
     "sbatch": 'echo "$@" >submitted; cat >job; SLURM_JOB_ID=7 bash job',
-    "srun": 'exec "$@"',
+    "srun": 'echo "$SRUN_CPUS_PER_TASK" >cpus; exec "$@"',
+    "ssh-agent": 'echo "agent $*" >>"$HOME/keys"; echo export AGENT=1',
+    "ssh-add": '[[ $AGENT ]] || exit 2; [[ $1 != -T ]] && echo "add ${1##*/}" >>"$HOME/keys"',
     "scontrol": 'echo "$@" >controlled',
 }
 
@@ -40,6 +43,7 @@ def launch(tmp_path):
         (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (folder / name).chmod(0o755)
     paths = {"CLOUD": tmp_path / "cloud", "STAND_INS": folder, "TESTS": ROOT / "tests"}
+    paths["HOME"] = tmp_path
     paths["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
 
     def run(script, *words, status=0, **variables):
@@ -61,7 +65,7 @@ def launch(tmp_path):
 @pytest.fixture
 def tpu(launch):
     return lambda command, *words, **options: launch(
-        "tpu.sh", command, "pod", "--zone", "zone-a", *words, **options
+        "tpu.sh", command, "pod", "--zone", "zone-a", "--wait=0.1", *words, **options
     )
 
 
@@ -117,6 +121,16 @@ def test_a_tpu_from_creation_to_deletion(tpu, workers, tmp_path):
     assert not (tmp_path / "cloud/pod").exists()
 
 
+def test_a_run_that_fails_is_no_success_and_copying_has_its_key(tpu, tmp_path):
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/google_compute_engine").touch()
+    tpu("create", "--type=v4-16"), tpu("install")
+    assert (tmp_path / "keys").read_text() == "agent -s\nadd google_compute_engine\nagent -k\n"
+    assert "started" in tpu("run", "--wait=60", "--", *RUN, STATUS=1, status=1)
+    tpu("logs", status=1)
+    tpu("run", "--wait=60", "--", "sweep", "methods"), tpu("logs")
+
+
 @pytest.mark.parametrize("state", ["PREEMPTED", "READY", None])
 def test_resume_replaces_only_a_lost_tpu(tpu, workers, tmp_path, state):
     if state:
@@ -157,6 +171,8 @@ def test_a_dry_run_prints_and_does_nothing(tpu, launch, tmp_path):
         ("tpu.sh run pod --zone=z --config=x", "after --"),
         ("tpu.sh install pod --zone=z --data=missing", "no missing"),
         ("tpu.sh resume pod --zone=z --type=v4-8 -- --workdir=local", "gs://"),
+        ("tpu.sh run pod --zone=z -- report", "Only train, eval and sweep"),
+        ("slurm.sh -- compare a b", "Only train, eval and sweep"),
         ("slurm.sh --nodes=2", "after --"),
         ("slurm.sh --gpus-per-node=many -- --config=x", "a count"),
     ],
@@ -176,3 +192,19 @@ def test_slurm_requeues_only_a_run_that_a_signal_stopped(launch, tmp_path, statu
     assert not (tmp_path / "planted").exists()
     requeued = [path.read_text() for path in tmp_path.glob("controlled")]
     assert requeued == ["requeue 7\n"] * (status == 143)
+
+
+@pytest.mark.parametrize("saves", ["", "yes"])
+def test_slurm_stops_requeueing_a_run_that_gets_nowhere(launch, tmp_path, saves):
+    slurm = {"SLURM_RESTART_COUNT": 1, "SLURM_CPUS_PER_TASK": 6}
+    said = launch("slurm.sh", "--", *RUN, status=143, STATUS=143, SAVES=saves, **slurm)
+    assert (tmp_path / "controlled").exists() == ("longer --time" not in said) == bool(saves)
+    assert (tmp_path / "cpus").read_text() == "6\n" and not list(tmp_path.glob(".fsl-jax*"))
+
+
+def test_the_printed_slurm_job_is_the_submitted_one(launch, tmp_path):
+    words = "slurm.sh", "--", *RUN, "a\nEND\nEND_\nb"
+    launch(*words)
+    printed = launch(words[0], "--dry-run", *words[1:])
+    again = ["bash", "-c", f"sbatch() {{ cat; }}; {printed}"]
+    assert subprocess.check_output(again, text=True) == (tmp_path / "job").read_text()

@@ -44,7 +44,10 @@ class TestLinearHeads:
         ours = logits("ridge", support, query, penalty=0.5, scale=1.0)
         np.testing.assert_allclose(ours + 1 / 4, fitted.predict(unit(query[:, 0])), atol=1e-4)
 
-    def test_logistic_reaches_the_minimum_of_its_loss(self, problem):
+    @pytest.mark.parametrize("most_logits", [28, 10**6])
+    def test_logistic_reaches_the_minimum_of_its_loss(self, problem, most_logits, monkeypatch):
+        monkeypatch.setattr("fsl_jax.heads.logistic.MOST_LOGITS", most_logits)
+        jax.clear_caches()
         support, query, x, y = problem
         weights = len(y) / 4 / np.bincount(y)[y]
         centre = (

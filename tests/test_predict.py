@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from helpers import ROOT, flags
 from PIL import Image
 
 from fsl_jax.backbones import pretrained
+from fsl_jax.classifier import storage
 from fsl_jax.cli.predict import folders
 from fsl_jax.main import main
 
@@ -83,6 +85,59 @@ def test_saving_does_not_drop_all_of_a_saved_classifiers_examples(capsys):
     assert Path("birds.fsl").read_bytes() == before
     assert main(["predict", "--model=brids.fsl", "--query=photos"]) == 1
     assert re.search(r"no saved classifier \S+brids.fsl", capsys.readouterr().err)
+
+
+def test_saving_again_drops_what_was_removed_but_no_class_that_was_added(capsys):
+    assert predict("--save=birds.fsl") == 0
+    Path("examples/cat/0.png").unlink()
+    assert predict("--save=birds.fsl") == 0
+    assert len(storage.load("birds.fsl").examples.labels) == 8
+
+    def add(number):
+        write_classes(Path(f"more{number}"), [f"emu{number}"], 1, first=50 + number)
+        return main(["predict", "--model=birds.fsl", f"--support=more{number}", "--save=birds.fsl"])
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(add, range(2))) == [0, 0]
+    assert predict("--save=birds.fsl") == 1
+    assert "of emu0, emu1, which would be lost" in capsys.readouterr().err
+    assert len(storage.load("birds.fsl").examples.classes) == 5
+
+
+@pytest.mark.parametrize(("old", "new"), [("png,cat", "png,owl"), ("error", "error,checked")])
+def test_an_edited_table_is_never_replaced(old, new, capsys):
+    assert predict("--query=photos") == predict("--query=photos/cat") == 0
+    assert not Path("predictions.1.csv").exists()
+    edited = Path("predictions.csv").read_text().replace(old, new, 1)
+    for name in ("predictions.csv", "copy.csv"):
+        Path(name).write_text(edited)
+    assert predict("--query=photos") == 1
+    assert "has been edited" in capsys.readouterr().err
+    assert Path("predictions.csv").read_text() == edited
+    kept = "copy.csv" if predict("--query=photos", "--out=copy.csv") else "copy.1.csv"
+    assert Path(kept).read_text() == edited
+
+
+def test_the_files_are_written_when_nobody_reads_the_output(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        assert predict("--query=photos", "--save=birds.fsl") == 0
+    assert len(table()) == 6 and Path("birds.fsl").exists()
+
+
+def test_deep_queries_are_read_as_the_saved_examples_were():
+    for folder, first in (("deep", 0), ("dim", 9)):
+        for name, gain in {"bright": 16, "dark": 4}.items():
+            Path(folder, name).mkdir(parents=True)
+            for variant in (first, first + 1):
+                values = photo(0, variant, 5)[..., 0].astype("uint16") * gain
+                Image.fromarray(values).save(f"{folder}/{name}/{variant}.tif")
+    assert predict("--support=deep", "--save=deep.fsl") == 0
+    assert storage.load("deep.fsl").examples.ranges == {"integers": [0, 4095]}
+    assert main(["predict", "--model=deep.fsl", "--query=dim/dark"]) == 0
+    assert [row["label"] for row in table()] == ["dark"] * 2
 
 
 def test_names_stay_text_in_the_table_and_the_gallery():

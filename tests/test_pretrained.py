@@ -84,6 +84,13 @@ def test_weights_in_half_precision_or_under_a_classifier_load(tmp_path):
         ("config.json", '{"model_type": "vit"}', "of the kind 'vit'"),
         ("config.json", json.dumps(TINY_DINOV2 | {"num_hidden_layers": 2}), "does not fit"),
         ("config.json", json.dumps(TINY_DINOV2 | {"mlp_ratio": 4}), "does not fit"),
+        ("config.json", json.dumps(TINY_DINOV2 | {"num_hidden_layers": 0}), "does not fit"),
+        ("config.json", json.dumps(TINY_DINOV2 | {"hidden_act": "mish"}), "hidden_act"),
+        (
+            "config.json",
+            '{"architecture": "resnet18", "model_args": {"act_layer": "silu"}}',
+            "silu",
+        ),
     ],
 )
 def test_a_bad_folder_is_named(tmp_path, file, content, message):
@@ -92,6 +99,27 @@ def test_a_bad_folder_is_named(tmp_path, file, content, message):
         (tmp_path / file).write_text(content)
     with pytest.raises(UserError, match=message):
         opened(tmp_path)
+
+
+def test_shards_another_activation_and_another_pixel_mean_are_honoured(tmp_path):
+    usual = dinov2_tokens(write_dinov2(tmp_path), 30)
+    tensors = safetensors.numpy.load_file(whole := tmp_path / "model.safetensors")
+    whole.unlink()
+    shards = {name: f"model-{len(name) % 2}.safetensors" for name in tensors}
+    for file in set(shards.values()):
+        safetensors.numpy.save_file(
+            {k: v for k, v in tensors.items() if shards[k] == file}, tmp_path / file
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    np.testing.assert_array_equal(dinov2_tokens(tmp_path, 30), usual)
+
+    (tmp_path / "config.json").write_text(json.dumps(TINY_DINOV2 | {"hidden_act": "relu"}))
+    (tmp_path / "preprocessor_config.json").write_text(
+        '{"image_mean": 0.5, "image_std": [1, 2, 3]}'
+    )
+    assert np.abs(dinov2_tokens(tmp_path, 30) - usual).max() > 0.01
+    pixels = opened(tmp_path)[0].preprocessing
+    assert (pixels.mean, pixels.std) == ((0.5, 0.5, 0.5), (1, 2, 3))
 
 
 def test_without_a_network_the_user_is_told_how_to_give_a_folder(monkeypatch, tmp_path):
@@ -130,4 +158,11 @@ def test_a_run_trains_on_published_weights_and_outlives_them(tmp_path, method, f
     trained = Workdir(run).trained().weights["encoder"]["params"]["backbone"]
     moved = jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), trained, published))
     assert max(moved) == 0 if frozen else 0 < max(moved) < 0.01
-    assert main(["eval", f"--workdir={run}"]) == 0
+    assert (
+        main(
+            train_args(f"{method}:glyphs,pretrained", run, options)
+            if frozen
+            else ["eval", f"--workdir={run}"]
+        )
+        == 0
+    )

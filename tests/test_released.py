@@ -34,7 +34,7 @@ def answers(stored, name):
 
 def assert_same_rows(rows, expected):
     for row, old in zip(json.loads(json.dumps(rows)), expected, strict=True):
-        assert row["protonet"] == pytest.approx(old["protonet"])
+        assert {k: row["protonet"][k] for k in old["protonet"]} == pytest.approx(old["protonet"])
         for field in old.keys() - {"protonet", "flops", "device"}:
             value = old[field]
             assert row[field] == (pytest.approx(value) if isinstance(value, float) else value)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FLOAT32, ROOT, contents, environment, train_args
+from helpers import FLOAT32, ROOT, TINY, contents, environment, flags, train_args
 from jobs import job
 
 from fsl_jax.evaluation import assessment
@@ -122,7 +122,7 @@ def test_a_test_that_is_stopped_keeps_the_results(finished_run, tmp_path, monkey
         (exhaust_memory, 1, "data.device_gb"),
         (lambda *_: signal.raise_signal(signal.SIGTERM), 143, "Stopped by SIGTERM"),
     ]:
-        monkeypatch.setattr(assessment, "evaluate", fault)
+        monkeypatch.setattr(assessment, "outcomes", fault)
         assert main(["eval", f"--workdir={run}"]) == status
         assert message in capsys.readouterr().err
     assert contents(run) == before
@@ -136,15 +136,15 @@ def test_sigkill_at_random_moments():
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("given", "message"),
     [
         ("--processes=2", "together"),
         ("--coordinator=127.0.0.1 --processes=2 --process-id=0", "HOST:PORT"),
         ("--coordinator=127.0.0.1:1 --processes=2 --process-id=2", "below --processes=2"),
     ],
 )
-def test_mistaken_job_flags(tmp_path, capsys, flags, message):
-    assert main([*train_args("can", tmp_path), *flags.split()]) == 1
+def test_mistaken_job_flags(tmp_path, capsys, given, message):
+    assert main([*train_args("can", tmp_path), *given.split()]) == 1
     assert message in capsys.readouterr().err
 
 
@@ -218,3 +218,11 @@ def test_a_job_of_two_processes(tmp_path):
     (together,) = outcome(moved)["results"]
     assert (together["accuracy"], together["device"]) == (alone["accuracy"], "2 x cpu")
     assert not unused.exists()
+
+
+def test_a_sweep_as_a_job_of_two_processes(tmp_path):
+    words = ["sweep", "can-table2", "--dataset=glyphs", "--recipe=small", "--rows=can-protonet"]
+    words += flags(TINY | {"pretrain.steps": 0, "train.steps": 0})
+    with pair(*([*words, f"--workdir={tmp_path / name}"] for name in "ab")) as (leader, worker):
+        assert "| 1-shot" in leader.finish() and "1-shot" not in worker.finish()
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]

@@ -54,10 +54,12 @@ def server(archive, monkeypatch):
             self.send_header("Content-Length", str(length))
             self.end_headers()
             self.wfile.write(body)
+            self.server.hang_up.wait(60)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer = 200, len(archive), archive
-        server.handle_error = lambda *_: None  # the client's first look hangs up early
+        server.hang_up = threading.Event()
+        server.hang_up.set()
         monkeypatch.setenv("FSL_JAX_CIFAR_URL", f"http://127.0.0.1:{server.server_port}/get")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -86,6 +88,15 @@ def test_a_failed_download_is_named_and_not_kept(server, archive, answer, messag
         load("", "cifar_fs", 32)
     server.answer = good
     assert contents(load("", "cifar_fs", 32)) == stored.cifar_expected("cifar_fs")
+
+
+def test_a_stalled_download_ends(server, archive, monkeypatch):
+    monkeypatch.setattr(download, "PATIENCE", 0.5)
+    server.answer = 200, len(archive), archive[:5000]
+    server.hang_up.clear()
+    with pytest.raises(UserError, match="stalled"):
+        load("", "cifar_fs", 32)
+    server.hang_up.set()
 
 
 @pytest.mark.parametrize("silent", [False, True])

@@ -141,6 +141,12 @@ def test_a_run_in_a_bucket(bucket, run, tmp_path, monkeypatch):
         assert logged == pytest.approx({f"train/{k}": v for k, v in point.items() if k != "step"})
 
 
+def test_a_folder_made_in_a_buckets_console_is_empty(bucket, monkeypatch):
+    bucket.mkdir(URL)
+    monkeypatch.setattr(type(bucket), "listdir", lambda *_, **__: ["bucket/run/"])
+    assert Workdir(URL).owner() is None
+
+
 def test_a_living_lease_is_refused_and_a_dead_one_taken(bucket, monkeypatch):
     def until_renewed(seconds):  # however slow the machine is
         seen = bucket.cat(f"{URL}/.lock")

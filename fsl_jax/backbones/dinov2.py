@@ -1,6 +1,7 @@
 """DINOv2's Vision Transformer (Oquab et al., 2023). Layers are named as in its published files."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -17,6 +18,13 @@ from fsl_jax.runtime import precision
 from fsl_jax.types import Features, Training
 
 POOLING_SHARPNESS = 10.0
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # by transformers' names
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), nn.gelu),
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "relu": nn.relu,
+    **dict.fromkeys(("silu", "swish"), nn.silu),
+}
 
 
 class Block(nn.Module):
@@ -27,6 +35,7 @@ class Block(nn.Module):
     swiglu: bool
     epsilon: float
     dtype: Any
+    activation: str
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -52,7 +61,7 @@ class Block(nn.Module):
         width = x.shape[-1]
         hidden = int(width * self.mlp_ratio)
         if not self.swiglu:
-            x = nn.gelu(self._dense(x, hidden, "mlp.fc1"), approximate=False)
+            x = ACTIVATIONS[self.activation](self._dense(x, hidden, "mlp.fc1"))
             return self._dense(x, width, "mlp.fc2")
         hidden = (hidden * 2 // 3 + 7) // 8 * 8
         gate, x = jnp.split(self._dense(x, 2 * hidden, "mlp.weights_in"), 2, -1)
@@ -76,6 +85,7 @@ class DINOv2(Backbone):
     patch: int = 14
     grid: int = 37  # the side of the position table
     epsilon: float = 1e-6
+    activation: str = "gelu"
 
     def __call__(self, images: Array, training: Training | None = None) -> Features:
         """The map is the patch tokens. The vector is the class token plus the patches like it.
@@ -110,7 +120,14 @@ class DINOv2(Backbone):
         class_token = jnp.broadcast_to(class_token + table[:, :1], (batch, 1, self.width))
         x = jnp.concatenate([class_token, x.reshape(batch, -1, self.width)], 1)
 
-        options = (self.heads, self.mlp_ratio, self.swiglu, self.epsilon, self.dtype)
+        options = (
+            self.heads,
+            self.mlp_ratio,
+            self.swiglu,
+            self.epsilon,
+            self.dtype,
+            self.activation,
+        )
         for i in range(self.depth):
             x = self.rematerialised(Block)(*options, name=f"encoder.layer.{i}")(x)
         x = nn.LayerNorm(self.epsilon, name="layernorm")(x)

@@ -1,5 +1,6 @@
-"""Published weights, from the Hugging Face hub or from a folder with the same two files."""
+"""Published networks: their configs -> backbones, and their tensors -> variables."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -10,18 +11,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 
-from fsl_jax.backbones import BACKBONES
+from fsl_jax.backbones import BACKBONES, hub
 from fsl_jax.backbones.base import LARGE_PHOTOS, Backbone
-from fsl_jax.backbones.dinov2 import DINOv2
+from fsl_jax.backbones.dinov2 import ACTIVATIONS, DINOv2
+from fsl_jax.backbones.hub import CONFIG, DEFAULT
 from fsl_jax.backbones.resnet import ResNet
-from fsl_jax.errors import UserError
+from fsl_jax.errors import UserError, check_choice, some
 from fsl_jax.types import Variables
 
-DEFAULT = "facebook/dinov2-small"
 SIZE = LARGE_PHOTOS.size
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+PREPROCESSOR = "preprocessor_config.json"
 RESNETS = {  # timm's name -> the blocks of each stage, and whether they are bottlenecks
     "resnet18": ((2, 2, 2, 2), False),
     "resnet34": ((3, 4, 6, 3), False),
@@ -38,6 +38,9 @@ DINOV2_OPTIONS = {  # transformers' name -> ours
     "patch_size": "patch",
     "layer_norm_eps": "epsilon",
 }
+DINOV2_FIXED = {"num_channels": 3, "qkv_bias": True}
+TIMM_FIXED = {"global_pool": "avg", "in_chans": 3, "act_layer": "relu", "output_stride": 32}
+TRAINING_ONLY = ("num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last")
 LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
@@ -48,46 +51,79 @@ def is_source(name: str) -> bool:
 
 def architecture(source: str) -> str:
     """Describe a published model as JSON for `build`. Runs store this, and open without the hub."""
-    path = locate(source, CONFIG)
-    try:
-        published = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a model's description: {error}.") from error
+    published = hub.description(source, CONFIG)
     name = published.get("model_type") or published.get("architecture")
     if name == "dinov2":
-        options = {ours: published[own] for own, ours in DINOV2_OPTIONS.items() if own in published}
-        options["grid"] = published.get("image_size", SIZE) // published.get("patch_size", 14)
-        return json.dumps({"name": name} | options)
+        return json.dumps({"name": name} | _dinov2_options(source, published))
     if name in RESNETS:
-        pixels = published.get("pretrained_cfg", {})
-        usual = {"mean": LARGE_PHOTOS.mean, "std": LARGE_PHOTOS.std}
-        own = {k: pixels[k] for k in usual if not np.allclose(pixels.get(k, usual[k]), usual[k])}
-        return json.dumps({"name": name} | own)
+        changed = {
+            k: v for k, v in (published.get("model_args") or {}).items() if k not in TRAINING_ONLY
+        }
+        _refuse_others(
+            source, changed | {"global_pool": published.get("global_pool", "avg")}, TIMM_FIXED
+        )
+        pixels = published.get("pretrained_cfg", published)
+        return json.dumps({"name": name} | _unusual(pixels.get("mean"), pixels.get("std")))
     raise UserError(
         f"{source} holds a model of the kind {name!r}. These can be read: DINOv2 without "
         f"registers, as {DEFAULT}, and timm's {', '.join(RESNETS)}, as timm/resnet18.a1_in1k."
     )
 
 
+def _dinov2_options(source: str, published: dict[str, Any]) -> dict[str, Any]:
+    _refuse_others(source, {k: published[k] for k in DINOV2_FIXED.keys() & published}, DINOV2_FIXED)
+    options = {ours: published[own] for own, ours in DINOV2_OPTIONS.items() if own in published}
+    options["grid"] = published.get("image_size", SIZE) // published.get("patch_size", 14)
+    if (activation := published.get("hidden_act", "gelu")) != "gelu":
+        check_choice(f"hidden_act in {source}:", activation, ACTIVATIONS)
+        options["activation"] = activation
+    pixels: dict[str, Any] = {}
+    if not source.startswith("facebook/dinov2-") or Path(source).is_dir():  # those have the usual
+        with contextlib.suppress(hub.Absent):
+            pixels = hub.description(source, PREPROCESSOR)
+    mean, std = pixels.get("image_mean"), pixels.get("image_std")
+    if not pixels.get("do_normalize", True):
+        mean, std = 0, 1
+    factor = pixels.get("rescale_factor", 1 / 255) if pixels.get("do_rescale", True) else 1
+    return options | _unusual(mean, std, white=255 * factor)
+
+
+def _unusual(mean: Any, std: Any, white: float = 1) -> dict[str, list[float]]:
+    """The mean and deviation for pixels from 0 to 1, where they are not ImageNet's."""
+    found = {}
+    for name, given in {"mean": mean, "std": std}.items():
+        usual = getattr(LARGE_PHOTOS, name)
+        if not np.allclose(
+            values := np.broadcast_to(usual if given is None else given, 3) / white, usual
+        ):
+            found[name] = values.tolist()
+    return found
+
+
+def _refuse_others(source: str, given: dict[str, Any], fixed: dict[str, Any]) -> None:
+    if others := [
+        f"{k}={v!r}" for k, v in sorted(given.items()) if k not in fixed or v != fixed[k]
+    ]:
+        raise UserError(f"{source} was built with {some(others)}, which fsl_jax cannot follow.")
+
+
 def build(architecture: str, dtype: Any = jnp.float32, remat: bool = False) -> Backbone:
     options = json.loads(architecture)
     name = options.pop("name")
-    if name == "dinov2":
-        return DINOv2(dtype, remat, **options)
-    mean, std = (tuple(options.get(key, getattr(LARGE_PHOTOS, key))) for key in ("mean", "std"))
+    mean, std = (tuple(options.pop(key, getattr(LARGE_PHOTOS, key))) for key in ("mean", "std"))
     pixels = dataclasses.replace(LARGE_PHOTOS, mean=mean, std=std)
+    if name == "dinov2":
+        return DINOv2(dtype, remat, pixels, **options)
     return ResNet(dtype, remat, pixels, *RESNETS[name])
 
 
 def encoder_variables(source: str, backbone: nn.Module) -> Variables:
     """The published weights, as the variables of an `Encoder` around `backbone`."""
-    file = locate(source, WEIGHTS)
-    try:
-        tensors = safetensors.numpy.load_file(file)
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{file} is damaged ({error}). Download it again.") from error
     # A DINOv2 saved with a classifier on top has this prefix.
-    tensors = {name.removeprefix("dinov2."): tensor for name, tensor in tensors.items()}
+    tensors = {name.removeprefix("dinov2."): x for name, x in hub.tensors(source).items()}
+
+    def misfit(name: str) -> UserError:
+        return UserError(f"The weights in {source} do not fit its {CONFIG}, as {name} shows.")
 
     def convert(path: Any, wanted: Any) -> np.ndarray:
         _, *layers, leaf = (part.key for part in path)
@@ -96,38 +132,14 @@ def encoder_variables(source: str, backbone: nn.Module) -> Variables:
         if tensor is not None and leaf == "kernel":  # [out, in, ...] -> [..., in, out]
             tensor = np.moveaxis(tensor, (1, 0), (-2, -1))
         if tensor is None or tensor.shape != wanted.shape:
-            raise UserError(f"{file} does not fit the {CONFIG} beside it, as {name} shows.")
+            raise misfit(name)
         return np.ascontiguousarray(tensor, np.float32)
 
     image = jax.ShapeDtypeStruct((1, SIZE, SIZE, 3), jnp.float32)
     shapes = jax.eval_shape(lambda image: backbone.init(jax.random.key(0), image), image)
     variables = jax.tree.map_with_path(convert, dict(shapes))
+    if left := [
+        name for name in tensors if re.match(r"(encoder\.layer|layer\d)\..*(weight|bias)", name)
+    ]:
+        raise misfit(left[0])
     return {collection: {"backbone": own} for collection, own in variables.items()}
-
-
-def locate(source: str, name: str) -> Path:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        if not (folder / name).is_file():
-            raise UserError(
-                f"{folder.resolve()} has no {name}. A model's folder holds {CONFIG} and {WEIGHTS}."
-            )
-        return folder / name
-    # What is plainly a mistyped path is not sent to the hub.
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
-        raise UserError(
-            f"There is no folder {folder.resolve()}, and {source} is not a hub name like {DEFAULT}."
-        )
-    import huggingface_hub  # slow to import, and a saved model does not need it
-
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, name), str):
-        return Path(cached)
-    try:
-        return Path(huggingface_hub.hf_hub_download(source, name))
-    except Exception as error:  # the types vary with the hub client's version and HTTP library
-        raise UserError(
-            f"There is no folder {source}, and the hub did not give its {name} "
-            f"({type(error).__name__}). Check the name. Without a network, copy {CONFIG} and "
-            f"{WEIGHTS} from https://huggingface.co/{source}/tree/main into a folder, and give "
-            "that folder in place of the name."
-        ) from error

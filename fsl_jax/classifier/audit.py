@@ -1,5 +1,6 @@
 """What the examples say when each is left out: accuracy, calibration, and doubtful labels."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from fsl_jax.types import Bound
 
 MOST_FOLDS = 20
 MOST_CALIBRATING = 2000  # examples; more do not move one number
+MOST_LOGITS = 2**21  # of those examples together
 DOUBTFUL = 0.05  # an example that gives its own label less than this may be mislabelled
 REFERENCE = Bound(Ridge(), {})  # stands in where a head cannot calibrate itself
 
@@ -57,17 +59,22 @@ def audit(head: Bound, table: Array, examples: Examples) -> Audit:
     if count > len(examples.classes):
         # A transductive head cannot judge one photo alone. Its own probabilities stay as they are.
         judge = REFERENCE if head.module.transductive else head
-        rows, logits = _leave_out(judge, table, examples)
-        labels = examples.indices[rows]
-        fitted = _fit_sharpness(logits, labels, known=judge.module.measured_scale(1) is not None)
-        guess[rows] = logits.argmax(1)
-        own_probability[rows] = np.exp(log_softmax(fitted * logits)[np.arange(len(rows)), labels])
+        every = -(-count // min(MOST_CALIBRATING, MOST_LOGITS // len(examples.classes)))
+        sample = list(_leave_out(judge, table, examples, every))
+        rows, logits = map(np.concatenate, zip(*sample, strict=True))
+        known = judge.module.measured_scale(1) is not None
+        fitted = _fit_sharpness(logits, examples.indices[rows], known)
+        for rows, logits in sample if every == 1 else _leave_out(judge, table, examples):
+            guess[rows], own = logits.argmax(1), (np.arange(len(rows)), examples.indices[rows])
+            own_probability[rows] = np.exp(log_softmax(fitted * logits)[own])
         sharpness = fitted if judge is head else 1.0
     return Audit(guess, own_probability, _nearest_other(examples.vectors), np.array([sharpness]))
 
 
-def _leave_out(head: Bound, table: Array, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that can be left out, and their logits.
+def _leave_out(
+    head: Bound, table: Array, examples: Examples, every: int = 1
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """One in `every` of the rows that can be left out, and their logits, a few at a time.
 
     Every class gives one up at the same time. That keeps the classes level, and needs a fit per
     shot in place of one per example. A class of more than `MOST_FOLDS` gives up several.
@@ -76,16 +83,16 @@ def _leave_out(head: Bound, table: Array, examples: Examples) -> tuple[np.ndarra
     folds = min(max(map(len, members)), MOST_FOLDS)
     out = [[rows[fold::folds][: len(rows) - 1] for rows in members] for fold in range(folds)]
     shots = min(len(rows) - len(gone) for rows, gone in zip(members, out[0], strict=True))
-    logits = []
+    scale = usual_scale(head.module, shots)
     with progress("leave one out", folds, "fold") as bar:
         for fold in out:
             rest = [np.setdiff1d(rows, gone) for rows, gone in zip(members, fold, strict=True)]
-            query = examples.tokens[np.concatenate(fold)]
+            rows = np.concatenate(fold)[::every]
             rounds = scoring.rounds(rest, table.shape[1], shots)[: scoring.ROUNDS_TO_SETTLE]
-            logits.append(scoring.Scorer(head, table, rounds)(query)[0])
+            for logits, _ in scoring.Scorer(head, table, rounds).chunks(examples.tokens[rows]):
+                yield rows[: len(logits)], scale * logits
+                rows = rows[len(logits) :]
             bar.update()
-    rows = np.concatenate([gone for fold in out for gone in fold])
-    return rows, usual_scale(head.module, shots) * np.concatenate(logits)
 
 
 def _fit_sharpness(logits: np.ndarray, labels: np.ndarray, known: bool) -> float:
@@ -96,8 +103,6 @@ def _fit_sharpness(logits: np.ndarray, labels: np.ndarray, known: bool) -> float
     """
     from scipy.optimize import minimize_scalar  # slow to import, and saved models skip this
 
-    every = -(-len(labels) // MOST_CALIBRATING)
-    logits, labels = logits[::every], labels[::every]
     prior_width, mistakes = (0.4, 0) if known else (2.0, 1)
 
     def loss(log_sharpness: float) -> float:

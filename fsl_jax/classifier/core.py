@@ -114,7 +114,8 @@ class Classifier:
         with progress("classify", len(sources), "photo") as bar:
 
             def counted() -> Iterator[np.ndarray | UnreadableImage]:
-                for tokens in embed(self.network, read(self.network, sources)):
+                images = read(self.network, sources, self.examples.levels)
+                for tokens in embed(self.network, images):
                     bar.update()
                     yield tokens
 

@@ -158,6 +158,10 @@ def _sources(images: Any) -> list[Source]:
     in_colour = len(shape) == 3 and shape[2] in (1, 3, 4)
     if in_colour or isinstance(images, str | bytes | os.PathLike | Image.Image):
         return [images]
+    if len(shape) == 2 and (hasattr(images, "columns") or np.asarray(images).dtype.kind in "OSU"):
+        if shape[1] != 1:
+            raise UserError(f"The images are a table of {shape[1]} columns. Give one column.")
+        return list(np.asarray(images)[:, 0])
     if len(shape) == 3 and shape[0] == 3:
         raise UserError(
             f"Shape {tuple(shape)} may be one image with its channels first, or three grey ones. "

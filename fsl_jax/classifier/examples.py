@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fsl_jax.data.readers.images import Source, UnreadableImage, read_images
+from fsl_jax.data.readers.images import Source, UnreadableImage, levels_of, read_images
+from fsl_jax.data.readers.levels import Levels, Range
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluation import inference
 from fsl_jax.model.network import Network
@@ -53,9 +54,11 @@ def in_places(
     return (next(remaining) if isinstance(item, np.ndarray) else item for item in batch)
 
 
-def read(network: Network, sources: Iterable[Source]) -> Iterator[np.ndarray | UnreadableImage]:
+def read(
+    network: Network, sources: Iterable[Source], levels: Levels
+) -> Iterator[np.ndarray | UnreadableImage]:
     """Published weights get small photos at their own size, for `embed` to enlarge."""
-    return read_images(sources, network.image_size, not network.model.encoder.enlarges)
+    return read_images(sources, network.image_size, not network.model.encoder.enlarges, levels)
 
 
 def _pixels(image: np.ndarray, size: int) -> np.ndarray:
@@ -94,6 +97,12 @@ class Examples:
     labels: list[Any]
     digests: list[str]
     names: list[str]  # absolute paths, or for other images their place among those given
+    ranges: dict[str, Range]  # black and white in those of more than 8 bits
+
+    @property
+    def levels(self) -> Levels:
+        """Queries are read as the examples were, so that none depends on the others."""
+        return Levels(tuple, self.ranges)
 
     @functools.cached_property
     def classes(self) -> list[Any]:
@@ -120,10 +129,11 @@ class Examples:
         _check_labels([*self.classes, *labels], len(labels), len(sources))
         known, fresh = set(zip(self.labels, self.digests, strict=True)), []
         faults: list[str] = []
+        levels = levels_of(lambda: sources, self.ranges)
 
         def new_images(bar: Any) -> Iterator[np.ndarray]:
             for place, (source, image) in enumerate(
-                zip(sources, read(network, sources), strict=True)
+                zip(sources, read(network, sources, levels), strict=True)
             ):
                 bar.update()
                 name = name_of(source, place)
@@ -145,11 +155,11 @@ class Examples:
             raise UserError(f"Remove or replace these examples: {some(faults, 50)}.")
         rows = [*zip(self.labels, self.digests, self.names, strict=True), *fresh]
         order = sorted(range(len(rows)), key=rows.__getitem__)
-        columns = (list(column) for column in zip(*(rows[i] for i in order), strict=True))
-        return Examples(np.stack([tokens[i] for i in order]), *columns)
+        labels, digests, names = map(list, zip(*(rows[i] for i in order), strict=True))
+        return Examples(np.stack([tokens[i] for i in order]), labels, digests, names, levels.known)
 
 
-NO_EXAMPLES = Examples(np.empty((0, 0, 0), np.float32), [], [], [])
+NO_EXAMPLES = Examples(np.empty((0, 0, 0), np.float32), [], [], [], {})
 
 
 def name_of(source: Source, place: int) -> str:

@@ -6,7 +6,7 @@ take a larger class's examples in turn, and their logits are averaged.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ MOST_QUERIES_PER_CALL = 64
 BYTES_PER_CALL = 2**25
 MOST_FITTED_BYTES = 2**30
 MOST_TRANSDUCTIVE_BYTES = 2e9
+
+Chunk = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 def rounds(
@@ -51,23 +53,30 @@ class Scorer:
 
     @property
     def queries_per_call(self) -> int:
-        per_query = inference.pairwise_bytes((*self.rows.shape[1:], self.table.shape[1]))
+        (_, ways, shots), (_, positions, channels) = self.rows.shape, self.table.shape
+        per_query = inference.pairwise_bytes((ways, shots, positions))
+        if positions > 1:  # such a head also pools each class anew for each query
+            per_query += 16 * ways * channels
         return int(np.clip(BYTES_PER_CALL // per_query, 1, MOST_QUERIES_PER_CALL))
 
-    def __call__(
-        self, query: np.ndarray, self_training: bool = False
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def __call__(self, query: np.ndarray, self_training: bool = False) -> Chunk:
         """Tokens [Q, P, C] -> logits [Q, N], and what there is to draw of the first round."""
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts), *self.chunks(query, self_training)
+        )
+
+    def chunks(self, query: np.ndarray, self_training: bool = False) -> Iterator[Chunk]:
+        """The same, a few queries at a time."""
         together = self_training or self.head.module.transductive
         size = len(query) if together else self.queries_per_call
         count = min(len(self.rows), ROUNDS_TO_SETTLE) if together else len(self.rows)
-        parts = []
         for start in range(0, len(query), size):
-            chunk = jax.device_put(padded(query[start : start + size], size))
+            chunk = jax.device_put(padded(own := query[start : start + size], size))
             each = (self._round(number, chunk, self_training) for number in range(count))
             logits, extras = jax.device_get(next(each))
-            parts.append((sum((np.asarray(s.logits) for s in each), logits) / count, extras))
-        return jax.tree.map(lambda *chunks: np.concatenate(chunks)[: len(query)], *parts)
+            logits = sum((np.asarray(scores.logits) for scores in each), logits)[: len(own)] / count
+            inference.check_numbers(self.head.module, inference.are_numbers(logits))
+            yield logits, {name: values[: len(own)] for name, values in extras.items()}
 
     def _round(self, number: int, query: Array, self_training: bool) -> Scores:
         if self_training:  # its support changes with the queries

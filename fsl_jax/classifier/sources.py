@@ -14,7 +14,8 @@ def open_network(source: str) -> Network:
     if "://" in source or Path(source, "checkpoints").expanduser().is_dir():
         from fsl_jax.workdir import Workdir  # Orbax is slow to import
 
-        config, weights, _ = Workdir(source).trained()
+        config, weights, about = Workdir(source).trained()
+        config.data.image_size = about.get("image_size", config.data.image_size)
         return Network(config, {part: weights[part] for part in ("encoder", "head")})
     config = defaults(DEFAULT_HEAD)
     config.backbone.update(name=source, architecture=pretrained.architecture(source))

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -16,7 +17,8 @@ from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.examples import Examples
 from fsl_jax.classifier.sources import open_network
 from fsl_jax.config import loading
-from fsl_jax.errors import UserError
+from fsl_jax.data.readers.levels import WHOLE
+from fsl_jax.errors import UserError, naming, some
 from fsl_jax.model.network import Network
 from fsl_jax.types import with_empty_parts
 
@@ -52,6 +54,7 @@ def save(classifier: Classifier, path: str | Path) -> None:
         "format": FORMAT,
         "config": classifier.network.config.to_dict(),
         "examples": [examples.labels, examples.digests, examples.names],
+        "ranges": examples.ranges,
     }
     # safetensors writes an array's buffer as it lies, whatever its strides.
     tensors = {k: np.asarray(v, order="C") for k, v in flatten_dict(tree, sep="/").items()}
@@ -67,19 +70,41 @@ def load(path: str | Path) -> Classifier:
         raise UserError(f"{path} has format {about['format']}. Upgrade fsl_jax to read it.")
     tree = unflatten_dict(safetensors.numpy.load_file(path), sep="/")
     weights = with_empty_parts(tree.get("weights", {}))
+    labels, digests, names = about["examples"]
     return Classifier(
         Network(loading.from_stored(about["config"], about["format"]), weights),
-        Examples(tree["tokens"], *about["examples"]),
+        Examples(tree["tokens"], labels, digests, names, about.get("ranges", WHOLE)),
         Audit(**tree["audit"]),
     )
 
 
-def check_keeps_any(path: Path, names: Iterable[str]) -> None:
-    """Refuse to save over a classifier that has none of these examples. Its photos may be gone."""
-    if path.is_file() and (about := _about(path)) and set(about["examples"][2]).isdisjoint(names):
+@contextlib.contextmanager
+def updating(path: Path) -> Iterator[None]:
+    """One process at a time opens, changes and saves a classifier, so that no change is lost."""
+    with filelock.FileLock(path.resolve().with_name(f".{path.resolve().name}.lock")):
+        yield
+
+
+def check_keeps(path: Path, examples: Examples, folder: Path | None) -> None:
+    """Refuse to save over a classifier if that loses examples of it. Their photos may be gone.
+
+    Those that have been taken out of `folder` are meant to go, unless they were a whole class.
+    """
+    if not (path.is_file() and (about := _about(path))):
+        return
+    kept = {*examples.digests, *examples.names}
+    lost = {
+        label
+        for label, digest, name in zip(*about["examples"], strict=True)
+        if kept.isdisjoint((digest, name))
+        and not (
+            folder and label in examples.classes and Path(name).is_relative_to(folder.absolute())
+        )
+    }
+    if lost:
         raise UserError(
-            f"{path} holds a classifier of other examples, which would be lost. To add to it, give "
-            f"--model={path} too. To replace it, delete it first."
+            f"{path} holds other examples, of {some(sorted(lost))}, which would be lost. To add to "
+            f"it, give --model={path} too. To replace it, delete it first."
         )
 
 
@@ -114,7 +139,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only once it is whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
+        with naming(path):
+            yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The flags with which `train` and `eval` join a job of several processes."""
+"""The flags with which `train`, `eval` and `sweep` join a job of several processes."""
 
 import argparse
 import contextlib
@@ -23,8 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def joined(arguments: argparse.Namespace) -> Iterator[None]:
-    """Join the job that the flags name, if any. This must come before any use of a device."""
+def joined(arguments: argparse.Namespace, computes: bool = True) -> Iterator[None]:
+    """Join the job that the flags name, if any. This must come before any use of a device.
+
+    A command that `computes` nothing leaves the accelerators to whichever job holds them.
+    """
+    if not computes:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")
     given = arguments.coordinator, arguments.processes, arguments.process_id
     if given != (None, None, None):
         _check(*given)

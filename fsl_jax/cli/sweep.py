@@ -13,6 +13,7 @@ sweeps:
 
 import argparse
 
+from fsl_jax.cli import cluster
 from fsl_jax.sweeps.tables import SWEEPS
 
 TAKES_OVERRIDES = True
@@ -28,9 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", default="", metavar="PATTERN,...", help="only these rows")
     parser.add_argument("--skip", default="", metavar="PATTERN,...", help="not these rows")
     parser.add_argument("--dry-run", action="store_true", help="list the rows, and stop")
+    cluster.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    with cluster.joined(arguments, computes=not arguments.dry_run):
+        _sweep(arguments)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from fsl_jax.runtime.console import say
     from fsl_jax.sweeps import planning, running
 
     sweep = planning.select(arguments.name, arguments.rows, arguments.skip)
@@ -38,6 +46,6 @@ def run(arguments: argparse.Namespace) -> None:
         sweep, arguments.workdir, arguments.dataset, arguments.recipe, arguments.overrides
     )
     if arguments.dry_run:
-        print(running.listing(steps))
+        say(running.listing(steps))
     else:
         running.run(sweep, steps)

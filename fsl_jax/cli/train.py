@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with cluster.joined(arguments):  # first, since a config file may use a device
+    with cluster.joined(arguments, not arguments.print_config):  # a config file may use a device
         _train(arguments)
 
 

@@ -89,10 +89,17 @@ def _pretrained_steps(head: heads.Head) -> int:
     return 300 if not head.transductive and "params" in variable_shapes(head, shape) else 0
 
 
+def _keep_pixels(config: ConfigDict, preset: Preset) -> None:
+    """The authors cut patches from the files. A test's are half a side wide, and become 84."""
+    if preset.image_size == 84:
+        config.data.max_image_size = 2 * 84
+
+
 def _paper(config: ConfigDict, preset: Preset) -> None:
     """SSFormers' ResNet-12 recipe, which methods without a published one here take too."""
     config.backbone.name = "resnet12"
     config.features.update(size=84, grids=(4, 2))
+    _keep_pixels(config, preset)
     config.pretrain.update(
         steps=350 * (preset.training_images // 128),
         schedule="steps",
@@ -117,6 +124,7 @@ def _paper(config: ConfigDict, preset: Preset) -> None:
 def _paper_conv(config: ConfigDict, preset: Preset) -> None:
     """SSFormers' Conv-64F recipe: episodes only, from scratch."""
     config.features.size = 84
+    _keep_pixels(config, preset)
     config.train.update(
         steps=30 * 20_000 // 4,
         episodes_per_step=4,

@@ -18,15 +18,25 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from fsl_jax.data.readers.images import UnreadableImage, class_name, read_images
+from fsl_jax.data.readers.images import (
+    Source,
+    UnreadableImage,
+    levels_of,
+    read_images,
+    shorter_side,
+)
 from fsl_jax.data.readers.listing import Listing, Row
-from fsl_jax.data.table import Dataset, Split
-from fsl_jax.errors import UserError, some
+from fsl_jax.data.readers.names import class_name
+from fsl_jax.data.settings import DataSettings
+from fsl_jax.data.table import SPLITS, Dataset, Split
+from fsl_jax.errors import UserError, naming, some
 from fsl_jax.runtime import caches
 from fsl_jax.runtime.console import progress, say
 
-FORMAT = 1  # raise it whenever the same files would give another table
+FORMAT = 2  # raise it whenever the same files would give another table
 MOST_NAMED = 50  # bad images in a message; a file names the rest
+USUAL_LEAK = 0.001  # the share of images that may be in two splits; CIFAR-FS itself has 15
+SAMPLED_SIZES = 50
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -53,29 +63,47 @@ def locked(folder: Path) -> Iterator[None]:
 class Entry:
     """The place of one dataset, read in one way. When its files change it is replaced."""
 
-    def __init__(self, name: str, size: int, skip_unreadable: bool, identity: object) -> None:
-        self.name, self.size, self.skip_unreadable = name, size, skip_unreadable
-        self.folder = caches.cache_dir() / "data" / f"{name}-{digest([size, identity])}"
+    def __init__(self, data: DataSettings, identity: object) -> None:
+        self.name, self.skip_unreadable = data.name, data.skip_unreadable
+        self.sizes = data.image_size, max(data.image_size, data.max_image_size)
+        self.folder = caches.cache_dir() / "data" / f"{self.name}-{digest([self.sizes, identity])}"
         self.scratch = self.folder / "scratch"
 
     def load(self, stamp: str, read: Callable[[], Listing]) -> Dataset:
         """The cached dataset. If `stamp`, the files' state, has changed, `read` decodes it anew."""
-        with locked(self.folder):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                index = json.loads((self.folder / "index.json").read_bytes())
-                fresh = (index["format"], index["stamp"]) == (FORMAT, stamp)
-                if fresh and (self.skip_unreadable or not index["skipped"]):
-                    return self._open(index)
+        if dataset := self._cached(stamp):  # without a lock, which a read-only cache would refuse
+            return dataset
+        with locked(self.folder), naming(self.folder):
+            if dataset := self._cached(stamp):
+                return dataset
             self._clear()
             try:
                 self.scratch.mkdir()
                 index = {"format": FORMAT, "stamp": stamp} | self._write(read())
-            except BaseException:
+            except BaseException as error:
                 self._clear()
+                if isinstance(error, UserError):
+                    raise UserError(self._plain(str(error))) from error
                 raise
             shutil.rmtree(self.scratch, ignore_errors=True)
             (self.folder / "index.json").write_text(json.dumps(index))
             return self._open(index)
+
+    def _cached(self, stamp: str) -> Dataset | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            index = json.loads(text := (self.folder / "index.json").read_bytes())
+            fresh = (index["format"], index["stamp"]) == (FORMAT, stamp)
+            if fresh and (self.skip_unreadable or not index["skipped"]):
+                dataset = self._open(index)
+                if text == (self.folder / "index.json").read_bytes():  # not replaced meanwhile
+                    return dataset
+        return None
+
+    def _plain(self, text: str) -> str:
+        """With the files of an archive named as the archive names them."""
+        return class_name(
+            text.replace(f"{self.scratch}/unpacked/", "").replace(f"{self.scratch}/", "")
+        )
 
     def _clear(self) -> None:
         # Unlinked, never overwritten: a running job may have the old images mapped.
@@ -85,21 +113,24 @@ class Entry:
 
     def _open(self, index: dict[str, Any]) -> Dataset:
         rows = sum(sum(classes.values()) for classes in index["splits"].values())
-        shape = (rows, self.size, self.size, 3)
+        shape = (rows, index["size"], index["size"], 3)
         images, splits = np.memmap(self.folder / "images", np.uint8, "r", shape=shape), {}
         for name, classes in index["splits"].items():
             counts = np.array(list(classes.values()), np.int64)
             splits[name] = Split(name, images[: counts.sum()], tuple(classes), counts)
             images = images[counts.sum() :]  # type: ignore[assignment]
-        return Dataset(self.name, splits, index["fingerprint"], tuple(index["notes"]))
+        splits = {name: splits.get(name, splits["test"]) for name in SPLITS}  # if it is only tested
+        notes, flawed = tuple(index["notes"]), index["flawed"]
+        return Dataset(self.name, splits, index["fingerprint"], notes, flawed)
 
     def _write(self, listing: Listing) -> dict[str, Any]:
         faults, repeats = listing.faults, _Repeats()
         self._check(faults)
-        total = sum(len(rows) for classes in listing.splits.values() for rows in classes.values())
-        caches.check_disk(self.folder, total * self.size**2 * 3, f"Decoding {total:,} images")
-        with (self.folder / "images").open("wb") as file, progress("decode", total, "image") as bar:
-            splits, fingerprint = self._decode(listing, file, bar, repeats)
+        total, size = sum(1 for _ in _rows(listing)), self._size(listing)
+        caches.check_disk(self.folder, total * size**2 * 3, f"Decoding {total:,} images")
+        path = self.folder / "images"
+        with naming(path), path.open("wb") as file, progress("decode", total, "image") as bar:
+            splits, fingerprint = self._decode(listing, size, file, bar, repeats)
             self._check(faults)
             file.flush()
             os.fsync(file.fileno())
@@ -108,21 +139,33 @@ class Entry:
             notes.append(f"Unreadable images were skipped:\n{self._name_all(faults)}")
         return {
             "splits": splits,
+            "size": size,
             "fingerprint": fingerprint,
             "skipped": len(faults),
-            "notes": [class_name(note.replace(f"{self.scratch}/", "")) for note in notes],
+            "notes": [self._plain(note.replace(f"{listing.root}/", "")) for note in notes],
+            "flawed": listing.flawed
+            or max(len(repeats.pairs[True]), len(faults)) > USUAL_LEAK * total,
         }
 
+    def _size(self, listing: Listing) -> int:
+        """The side of the table's images: that of a typical file, as far as the options allow."""
+        least, most = self.sizes
+        if least == most:
+            return least
+        rows = list(_rows(listing))
+        sample = map(_source, rows[:: max(len(rows) // SAMPLED_SIZES, 1)])
+        return int(np.clip(np.median(list(map(shorter_side, sample))), least, most))
+
     def _decode(
-        self, listing: Listing, file: IO[bytes], bar: Any, repeats: "_Repeats"
+        self, listing: Listing, size: int, file: IO[bytes], bar: Any, repeats: "_Repeats"
     ) -> tuple[dict[str, dict[str, int]], str]:
         """Write the table, holding one class at a time. -> Images per class, and a fingerprint."""
         fingerprint, splits = hashlib.sha256(), {}
+        levels = levels_of(lambda: map(_source, _rows(listing)))
         for split, classes in listing.splits.items():
             counts: dict[str, int] = {}
             rows = itertools.chain.from_iterable(classes[name] for name in sorted(classes))
-            sources = (row.fetch(row.number) if isinstance(row, Row) else row for row in rows)
-            decoded = read_images(sources, self.size)
+            decoded = read_images(map(_source, rows), size, levels=levels)
             for name in sorted(classes):
                 good = []
                 for row, image in zip(classes[name], decoded, strict=False):
@@ -153,11 +196,19 @@ class Entry:
             )
 
     def _name_all(self, faults: list[str]) -> str:
-        lines = [class_name(fault.replace(f"{self.scratch}/", "")) for fault in faults]
+        lines = list(map(self._plain, faults))
         if len(lines) > MOST_NAMED:
             (path := self.folder / "unreadable.txt").write_text("\n".join(lines) + "\n", "utf-8")
             lines[10:] = [f"All {len(lines):,} are listed in {path}"]
         return "\n".join(f"  {line}" for line in lines)
+
+
+def _rows(listing: Listing) -> Iterator[str | Row]:
+    return (row for classes in listing.splits.values() for own in classes.values() for row in own)
+
+
+def _source(row: str | Row) -> Source:
+    return row.fetch(row.number) if isinstance(row, Row) else row
 
 
 class _Repeats:
@@ -188,4 +239,5 @@ class _Repeats:
         return [
             f"Duplicate images {where[across]} ({len(pairs):,}): {some(pairs, 3 if across else 1)}."
             for across, pairs in sorted(self.pairs.items(), reverse=True)
+            if pairs
         ]

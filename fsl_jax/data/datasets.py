@@ -1,21 +1,24 @@
 """Name and path -> a dataset. docs/data.md lists the forms that are recognised."""
 
+import contextlib
 import importlib.metadata
+import itertools
 import os
-import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fsl_jax.data import cache, splitting
-from fsl_jax.data.readers import archives, arrays, download, folders, glyphs, lists, tfds
-from fsl_jax.data.readers.images import EXTENSIONS
-from fsl_jax.data.readers.listing import Found, Listing, Row, Tree, check_download
-from fsl_jax.data.settings import DataSettings
+from fsl_jax.data.readers import archives, arrays, download, folders, glyphs, labelled, lists, tfds
+from fsl_jax.data.readers.files import EXTENSIONS, TABLES, count_unread
+from fsl_jax.data.readers.index import Index
+from fsl_jax.data.readers.listing import Found, Listing, Row, Tree, check_download, choose, tells
+from fsl_jax.data.settings import DATASETS, DataSettings
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.runtime.console import say
 
-TELLTALES = {  # in the path of a dataset that lies among others, with only letters and digits kept
+TELLTALES = {  # in the path of a dataset that lies among others
     "cifar_fs": "cifarfs|cifar100",
     "fc100": "fc100|cifar100",
     "mini_imagenet": "mini",
@@ -25,27 +28,60 @@ TELLTALES = {  # in the path of a dataset that lies among others, with only lett
 }
 
 
-def load(data: DataSettings) -> Dataset:
-    """The dataset that the options under `data` describe."""
+def load(data: DataSettings, to_test: bool = False) -> Dataset:
+    """The dataset that the options under `data` describe.
+
+    With `to_test` nothing will train on it, so classes that come with no split are all tested.
+    """
     if data.name == "glyphs":
         return _glyphs(data)
     path = _locate(data)
-    identity = path, data.split_seed, data.resplit
-    entry = cache.Entry(data.name, data.image_size, data.skip_unreadable, identity)
+    to_test &= not DATASETS[data.name].benchmark
+    identity = path, data.labels, data.split_seed, data.resplit, data.numbered_by_split, to_test
+    entry = cache.Entry(data, identity)
     tree = Tree(path, entry.scratch) if path.is_dir() else None
 
     def read() -> Listing:
-        found = _recognise(path, tree, data.name, entry.scratch)
+        found, files = _recognise(path, tree, data, entry.scratch)
         say(f"Decoding {found.form} from {path} into {entry.folder}")
+        listing = found.read()
+        listing.root = files.root
         try:
-            listing = found.read()
-        except UserError as error:  # name files in an archive as the archive does
-            raise UserError(str(error).replace(f"{entry.scratch}/", "")) from error
-        if not listing.faults or data.skip_unreadable:
-            splitting.assign(listing, data.name, data.split_seed, data.resplit)
+            if not listing.faults or data.skip_unreadable:
+                splitting.assign(listing, data, to_test)
+        except UserError as error:
+            raise UserError(" ".join([str(error), *labelled.unused(files, listing)])) from None
+        listing.notes += labelled.unused(files, listing)
         return listing
 
-    return entry.load(cache.digest(_states(path, tree)), read)
+    table = _states(labelled.locate(data.labels, path), None) if data.labels else ()
+    return entry.load(cache.digest(itertools.chain(_states(path, tree), table)), read)
+
+
+def load_to_test(
+    data: DataSettings, trained_on: DataSettings, training_classes: Sequence[str]
+) -> Dataset:
+    """The data on which to test a model. If it is what that trained on, it is split as it was."""
+    if data.name == trained_on.name and located(data)["path"] == trained_on.path:
+        return load(data)
+    dataset = load(data, to_test=True)
+    classes = {name for split in dataset.splits.values() for name in split.classes}
+    if set(training_classes) < classes and not DATASETS[data.name].benchmark:
+        with contextlib.suppress(UserError):
+            if (split := load(data)).splits["train"].classes == tuple(training_classes):
+                return split
+    return dataset
+
+
+def located(data: DataSettings) -> dict[str, str]:
+    """The options `path` and `labels`, as they hold from any current folder."""
+    if not data.path or "://" in data.path:
+        return {"path": data.path}
+    path = Path(data.path).expanduser().resolve()
+    table = labelled.locate(data.labels, path)
+    is_file = data.labels not in labelled.FOLDER_CHOICES and table.is_file()
+    labels = str(table).removeprefix(f"{path}/") if is_file else data.labels
+    return {"path": str(path), "labels": labels}
 
 
 def _glyphs(data: DataSettings) -> Dataset:
@@ -69,7 +105,7 @@ def _glyphs(data: DataSettings) -> Dataset:
     versions = [
         importlib.metadata.version(package) for package in ("matplotlib", "pillow", "numpy")
     ]
-    entry = cache.Entry(data.name, data.image_size, False, versions)
+    entry = cache.Entry(data, versions)
     return entry.load(cache.digest([Path(glyphs.__file__).read_bytes()]), draw)
 
 
@@ -111,56 +147,45 @@ def _states(path: Path, tree: Tree | None) -> Iterator[object]:
                 yield file
 
 
-def _recognise(path: Path, tree: Tree | None, dataset: str, scratch: Path) -> Found:
-    """The dataset in `path`, from its archives if it is not there unpacked."""
-    if tree and (found := _choose(tree, dataset)):
-        return found
+def _recognise(
+    path: Path, tree: Tree | None, data: DataSettings, scratch: Path
+) -> tuple[Found, Tree]:
+    """The dataset in `path` and its files, from its archives if it is not there unpacked."""
+    if tree and (found := _find(tree, data)):
+        return found, tree
     names = [path / name for name in tree.files[path]] if tree else [path]
     packed = {archives.SUFFIX.sub("", f.name): f for f in names if archives.SUFFIX.search(f.name)}
-    standard = splitting.standard_classes(dataset)  # ILSVRC has an archive for each class
-    for stem in [s for s in packed if s in standard or _tells(dataset, s)] or packed:
+    standard = splitting.standard_classes(data.name)  # ILSVRC has an archive for each class
+    telltale = TELLTALES.get(data.name, "")
+    for stem in [s for s in packed if s in standard or tells(telltale, s)] or packed:
         archives.unpack(packed[stem], scratch / "unpacked" / stem)
-    if packed and (found := _choose(Tree(scratch / "unpacked", scratch), dataset)):
-        return found
+    if packed:
+        # A competition's tables lie beside its archives.
+        for table in (file for file in names if file.name.lower().endswith(TABLES)):
+            shutil.copy(table, scratch / "unpacked")
+        if found := _find(unpacked := Tree(scratch / "unpacked", scratch), data):
+            return found, unpacked
     held = sorted(child.name for child in path.iterdir()) if tree else ["an archive's files"]
+    others = count_unread(itertools.chain(*tree.files.values())) if tree else []
     raise UserError(
         f"There is no dataset in {path}, which holds {some(held, 5) or 'nothing'}. Looked for: "
-        f"a folder of images for each class ({some(EXTENSIONS, 5)}), images with CSV lists, "
-        "CIFAR-100, pickles or .npz files named by split, a prepared TFDS dataset, and archives."
+        f"a folder of images for each class ({some(EXTENSIONS, 5)}), images with a table of their "
+        "classes, CIFAR-100, pickles or .npz files named by split, a prepared TFDS dataset, and "
+        f"archives. {''.join(others)}".strip()
     )
 
 
-def _tells(dataset: str, name: str) -> bool:
-    words = TELLTALES.get(dataset)
-    return bool(words and re.search(words, re.sub(r"[^a-z\d/]", "", name.lower())))
-
-
-def _choose(tree: Tree, dataset: str) -> Found | None:
-    """Of several, take the one named like the dataset, then the nearest, then the most explicit."""
-    finders = (
-        tfds.find_prepared,
-        arrays.find_cifar,
-        arrays.find_split_arrays,
-        lists.find_split_lists,
-        folders.find_split_folders,
-    )
-    finds = [(order, found) for order, find in enumerate(finders) for found in find(tree)]
-    standard = splitting.standard_classes(dataset)
-    if not finds:
-        bare = list(folders.find_class_folders(tree, standard)) or lists.find_single_list(tree)
-        finds = [(0, found) for found in bare]
-    ranked: dict[tuple[bool, int, int], list[Found]] = {}
-    for order, found in finds:
-        place = found.place.relative_to(tree.root)
-        depth = len(place.parts) - (found.place not in tree.files)
-        rank = not _tells(dataset, place.as_posix()), depth, order
-        ranked.setdefault(rank, []).append(found)
-    if not ranked:
-        return None
-    best, *equals = ranked[min(ranked)]
-    if equals:
-        raise UserError(
-            f"There are several datasets: {some(found.place for found in (best, *equals))}. "
-            "Set --config.data.path to a folder that holds just one."
+def _find(tree: Tree, data: DataSettings) -> Found | None:
+    """A dataset that is packed in a few files, or else image files and what labels them."""
+    telltale, standard = TELLTALES.get(data.name, ""), splitting.standard_classes(data.name)
+    finders = tfds.find_prepared, arrays.find_cifar, arrays.find_split_arrays
+    if not data.labels and (packed := [found for find in finders for found in find(tree)]):
+        rivals = (
+            *lists.find_split_lists(Index(tree)),
+            *folders.find_split_folders(tree, "", "nested"),
         )
-    return best
+        if (best := choose(tree, [*packed, *rivals], telltale)) in packed:
+            return best
+    return (
+        labelled.find(tree, data.labels, "nested", telltale, standard) if tree.with_images else None
+    )

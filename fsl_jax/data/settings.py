@@ -30,9 +30,12 @@ DATASETS = {
 class DataSettings:
     name: str = option("glyphs", choices=tuple(DATASETS))
     path: str = ""
+    labels: str = ""
     image_size: int = option(32, 8, 1024)
+    max_image_size: int = option(0, 0, 1024)
     split_seed: int = option(0)
     resplit: bool = False
+    numbered_by_split: bool = False
     skip_unreadable: bool = False
     labeled_fraction: float = option(1.0, 0.001, 1)
     device_gb: float = option(0.0)

@@ -8,6 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fsl_jax.data.readers.listing import UNSPLIT, Classes, Listing, pool
+from fsl_jax.data.readers.names import NUMBERED
+from fsl_jax.data.settings import DataSettings
 from fsl_jax.data.table import SPLITS
 from fsl_jax.errors import UserError, some
 
@@ -28,6 +30,7 @@ EVALUATION_ALPHABETS = (
 SHARES = {"test": 0.2, "val": 0.16}  # as in miniImageNet
 USUAL_WAYS = 5
 RESPLIT = "set --config.data.resplit to pool all images and split them by class"
+RENUMBER = "If the numbers start again in each split, set --config.data.numbered_by_split."
 
 
 @functools.cache
@@ -38,9 +41,25 @@ def standard_classes(dataset: str) -> dict[str, str]:
     return {name: split for split, names in lists.items() for name in names}
 
 
-def assign(listing: Listing, dataset: str, seed: int, resplit: bool) -> None:
-    """Leave `listing` with three splits that share no class: its own, the standard, or drawn."""
+def assign(listing: Listing, data: DataSettings, to_test: bool = False) -> None:
+    """Leave `listing` with three splits that share no class: its own, the standard, or drawn.
+
+    `to_test` leaves any splits that it has. Without a test split, all of its classes become one.
+    """
+    dataset, seed, resplit = data.name, data.split_seed, data.resplit
     brought = {split: classes for split, classes in listing.splits.items() if classes}
+    if data.numbered_by_split and len(brought) > 1:
+        brought = {s: {f"{s} {c}": own[c] for c in own} for s, own in brought.items()}
+    if to_test:
+        keep = "test" in brought and not resplit
+        listing.splits = brought if keep else {"test": pool(brought.values())}
+        return
+    if _numbers_start_again(brought):
+        counts = ", ".join(f"{len(classes):,} in {split}" for split, classes in brought.items())
+        raise UserError(
+            f"The splits share numbers, but not their count of classes ({counts}). {RENUMBER} "
+            "Otherwise give the classes names."
+        )
     standard, classes = standard_classes(dataset), pool(brought.values())
     if standard and standard.keys() <= classes.keys():
         # CIFAR-100 in any arrangement, or a split of each class's images, not of the classes.
@@ -70,7 +89,17 @@ def assign(listing: Listing, dataset: str, seed: int, resplit: bool) -> None:
                 f"Add them, or {RESPLIT}."
             )
     listing.splits = {split: brought[split] for split in SPLITS}
-    listing.notes += _departures(listing.splits, dataset)
+    listing.notes += (departures := _departures(listing.splits, dataset))
+    listing.flawed = bool(departures)
+
+
+def _numbers_start_again(splits: dict[str, Classes]) -> bool:
+    """As with 0 to 63 in one split and 0 to 19 in another. Pooled, unlike classes would merge."""
+    found = [list(map(NUMBERED.fullmatch, classes)) for classes in splits.values()]
+    if len(found) < 2 or not all(map(all, found)):
+        return False
+    most, *others = sorted((sorted(int(n[2]) for n in own if n) for own in found), key=len)[::-1]
+    return any(own == most[: len(own)] and len(own) <= 0.8 * len(most) for own in others)
 
 
 def _arrange(classes: Classes, places: dict[str, str]) -> dict[str, Classes]:
@@ -117,9 +146,10 @@ def _by_alphabet(classes: Classes, seed: int, notes: list[str]) -> dict[str, str
 def _check_disjoint(splits: dict[str, Classes]) -> None:
     for first, second in itertools.combinations(splits, 2):
         if shared := sorted(splits[first].keys() & splits[second].keys()):
+            numbers = f" {RENUMBER}" * all(map(NUMBERED.fullmatch, shared))
             raise UserError(
                 f"The {first} and {second} splits share classes: {some(shared)}. Few-shot tests "
-                f"need unseen classes: keep each in one split, or {RESPLIT}."
+                f"need unseen ones. If these are the same classes, {RESPLIT}.{numbers}"
             )
 
 

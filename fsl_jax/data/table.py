@@ -54,3 +54,8 @@ class Dataset:
     splits: dict[str, Split]
     fingerprint: str  # of the pixels and their grouping; names and file forms do not count
     notes: tuple[str, ...] = ()  # what a user should know, such as duplicates across splits
+    flawed: bool = False  # whether one of those keeps results from comparing with published ones
+
+    @property
+    def image_size(self) -> int:
+        return self.splits["test"].images.shape[1]

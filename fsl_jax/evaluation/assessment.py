@@ -1,7 +1,7 @@
 """Test a trained model as the options under `eval` say, beside ProtoNet on the same features."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,8 @@ from fsl_jax import heads
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
 from fsl_jax.evaluation import results
-from fsl_jax.evaluation.episodes import Protocol, evaluate
+from fsl_jax.evaluation.episodes import Protocol, outcomes
 from fsl_jax.evaluation.inference import with_training_mean
-from fsl_jax.evaluation.intervals import mean_and_interval
 from fsl_jax.heads.protonet import ProtoNet
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import devices
@@ -23,38 +22,49 @@ from fsl_jax.workdir import Workdir
 BASELINE = Bound(ProtoNet(metric="cosine", scale=10.0), {})
 
 
+class Validity(NamedTuple):
+    notes: list[str]  # all that a reader of the results should know
+    comparable: bool  # with published figures
+    caveat: str  # the note on the recipe, if there is one
+
+    def say(self) -> None:
+        for note in self.notes:
+            say(f"note: {note}")
+
+
 def assess(
-    network: Network, dataset: Dataset, workdir: Workdir, caveat: str = ""
+    network: Network, dataset: Dataset, workdir: Workdir | None, validity: Validity
 ) -> list[results.Row]:
-    """Adds its rows to the run's results, and prints them. `caveat` qualifies the recipe."""
+    """Prints its rows, and adds them to the results in `workdir`."""
     settings, encoder = network.settings, network.encoder
     plan, split = Protocol.for_test(settings), dataset.splits[settings.eval.split]
     head = with_training_mean(encoder, network.head, dataset.splits["train"].images)
-    own, baseline = evaluate(encoder, [head, BASELINE], split, plan, settings.eval.self_training)
+    own, baseline = outcomes(encoder, [head, BASELINE], split, plan, settings.eval.self_training)
     transductive = "self_training" if settings.eval.self_training else None
     parameters = [part.variables.get("params") for part in (encoder, head)]
     rows = []
-    for task, values, others in zip(plan.tasks, own, baseline, strict=True):
-        versus = (*mean_and_interval(others), *mean_and_interval(values - others))
-        names = ("accuracy", "ci95", "difference", "difference_ci95")
+    for task, outcome, others in zip(plan.tasks, own, baseline, strict=True):
+        versus = dict(zip(results.ACCURACY, others.summary(), strict=True))
+        versus |= zip(results.DIFFERENCE, outcome.minus(others).summary(), strict=True)
         rows.append(
             {
                 "method": settings.method,
                 "dataset": dataset.name,
                 "recipe": settings.recipe,
-                "caveat": caveat,
+                **validity._asdict(),
                 "split": split.name,
                 **dataclasses.asdict(task),
                 "episodes": plan.episodes,
                 "transductive": settings.head.name if head.module.transductive else transductive,
-                **dict(zip(names, mean_and_interval(values), strict=False)),
-                "protonet": dict(zip(names, versus, strict=True)),
+                **dict(zip(results.ACCURACY, outcome.summary(), strict=True)),
+                "protonet": versus,
                 "backbone": settings.backbone.name,
                 "features": dataclasses.asdict(settings.features),
                 "head": {"name": settings.head.name, **settings.head.options},
                 "parameters": sum(leaf.size for leaf in jax.tree.leaves(parameters)),
                 "flops": episode_flops(encoder, head, task, split.images.shape[1]),
                 "seed": plan.seed,
+                "training_seed": settings.seed,
                 "images_per_class": plan.images_per_class,
                 "labeled_fraction": plan.labeled_fraction,
                 "corruption": plan.corruption,
@@ -63,14 +73,15 @@ def assess(
                 "device": devices.describe(),
             }
         )
-    results.add(workdir, rows, list(own))
     say(
-        f"\n{dataset.name}, {split.name} classes, recipe {settings.recipe}: accuracy in percent "
-        f"over {plan.episodes:,} episodes, with 95% intervals\n\n{results.table(rows)}\n\n"
-        f"Results are in {workdir.path / 'results.json'}"
+        f"\n{dataset.name}, {len(split.classes):,} {split.name} classes, recipe {settings.recipe}: "
+        f"accuracy in percent over {plan.episodes:,} episodes\n\n{results.table(rows)}\n\n"
+        f"{results.INTERVALS}"
     )
-    if caveat:
-        say(f"note: {caveat}")
+    validity.say()
+    if workdir:
+        results.add(workdir, rows, own)
+        say(f"Results are in {workdir.path / 'results.json'}")
     return rows
 
 

@@ -10,7 +10,6 @@ from tabulate import tabulate
 from fsl_jax.config.loading import flatten
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import published, results
-from fsl_jax.evaluation.intervals import mean_and_interval
 from fsl_jax.workdir import Workdir
 
 # Shots are a table's columns. Unlabelled images are drawn apart from the support and the queries,
@@ -37,7 +36,7 @@ def of_runs(paths: Sequence[str]) -> list[Entry]:
     entries = []
     for path in paths:
         workdir = Workdir(path)
-        workdir.description()
+        workdir.read_description()
         if not (rows := results.read(workdir)):
             raise UserError(f"The run in {workdir} has no results yet. Its own command resumes it.")
         entries += [Entry(f"{path}: {variant(row, rows)}", workdir, row) for row in rows]
@@ -62,7 +61,7 @@ def tables(entries: Sequence[Entry], costs: bool = False) -> str:
         lines = groups.setdefault(json.dumps([entry.row[field] for field in TABLE_FIELDS]), {})
         lines.setdefault(entry.label, {})[entry.row["shots"]] = entry
     note = (
-        "Accuracy in percent, with 95% intervals. "
+        f"Accuracy in percent. {results.INTERVALS} "
         "Differences are paired, and from a table's first line unless another is named."
     )
     if len(groups) > 1:
@@ -93,16 +92,31 @@ def _table(lines: dict[str, Line], costs: bool) -> str:
     columns = [name for name in max(cells, key=len) if any(line.get(name) for line in cells)]
     body = [[_escaped(line.get(name, "")) for name in columns] for line in cells]
     title = episodes_in_words(entry.row)
-    return f"{_escaped(title)}.\n\n{tabulate(body, columns, 'github', disable_numparse=True)}"
+    table = tabulate(body, columns, "github", disable_numparse=True)
+    labelled = [(e.label, e.row) for line in lines.values() for e in line.values()]
+    listed = "\n".join(f"- {_escaped(note)}" for note in notes(labelled))
+    return f"{_escaped(title)}.\n\n{table}\n\n{listed}".rstrip()
+
+
+def notes(lines: Sequence[tuple[str, results.Row]]) -> list[str]:
+    """Each note once, with the labels that it is about unless those are all."""
+    about: dict[str, dict[str, None]] = {}
+    for label, row in lines:
+        for note in row["notes"]:
+            about.setdefault(note, {})[label] = None
+    count = len({label for label, _ in lines})
+    return [
+        note if len(labels) == count else f"{'; '.join(labels)}: {note}"
+        for note, labels in about.items()
+    ]
 
 
 def _scores(shots: int, entry: Entry | None, reference: Entry | None) -> dict[str, str]:
     accuracy = difference = ""
     if entry:
-        accuracy = f"{entry.row['accuracy']:.2f} +- {entry.row['ci95']:.2f}"
+        accuracy = results.cell(entry.row)
     if entry and reference:
-        own, other = (results.accuracies(e.workdir, e.row) for e in (entry, reference))
-        difference = "{:+.2f} +- {:.2f}".format(*mean_and_interval(own - other))
+        difference = results.difference(*((e.workdir, e.row) for e in (entry, reference)))
     return {f"{shots}-shot": accuracy, f"{shots}-shot difference": difference}
 
 

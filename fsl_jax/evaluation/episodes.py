@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -17,6 +18,7 @@ from fsl_jax.data.sampling import Episode, Task
 from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
 from fsl_jax.evaluation import inference
+from fsl_jax.evaluation.intervals import Outcome, Tally
 from fsl_jax.heads.base import Head, prepared
 from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
@@ -74,7 +76,19 @@ def evaluate(
     protocol: Protocol,
     self_training: bool = False,
 ) -> np.ndarray:
-    """Each episode's accuracy in percent: [heads, tasks, episodes].
+    """Each episode's accuracy in percent: [heads, tasks, episodes]."""
+    found = outcomes(encoder, heads, split, protocol, self_training)
+    return np.array([[outcome.accuracies for outcome in of_head] for of_head in found])
+
+
+def outcomes(
+    encoder: Bound,
+    heads: Sequence[Bound],
+    split: Split,
+    protocol: Protocol,
+    self_training: bool = False,
+) -> list[list[Outcome]]:
+    """For each head, that of each task.
 
     `self_training` applies to the first head; the others are its baselines.
     """
@@ -88,10 +102,10 @@ def evaluate(
     tables = inference.embed(
         encoder, preparing, split.images, rows, protocol.corruption, resident_bytes
     )
-    accuracies = np.empty((len(heads), len(protocol.tasks), protocol.episodes))
+    found: list[list[Outcome]] = [[] for _ in heads]
     for h, head in enumerate(heads):
         features = Feed(tables.pop(0), resident_bytes)
-        for t, task in enumerate(protocol.tasks):
+        for task in protocol.tasks:
             batches = predictions(
                 head,
                 features,
@@ -101,9 +115,11 @@ def evaluate(
                 protocol.seed,
                 self_training and h == 0,
             )
-            hits = [(guess == episode.labels).mean(1) for episode, guess in batches]
-            accuracies[h, t] = 100 * np.concatenate(hits)
-    return accuracies
+            tally = Tally(task, index.counts)
+            for episode, guess in batches:
+                tally.add(episode.rows, guess == episode.labels)
+            found[h].append(tally.outcome())
+    return found
 
 
 def predictions(
@@ -125,6 +141,7 @@ def predictions(
     with progress(f"{task.ways}-way {task.shots}-shot", episodes, "episode") as bar:
         for episode, guess in overlapped(run, variables, fed):
             count = min(batch, episodes)
+            inference.check_numbers(head.module, guess[:count] >= 0)
             yield Episode(*(field[:count] for field in episode)), guess[:count]
             episodes -= count
             bar.update(count)
@@ -163,7 +180,7 @@ def _predictor(head: Head, task: Task, self_training: bool, group: int) -> paral
             bound = head.bind(variables)
             support, query = prepared(bound, support, unlabeled), bound.prepare(query)
         scores = inference.score(Bound(head, variables), support, query, self_training)
-        return scores.logits.argmax(-1)
+        return jnp.where(inference.are_numbers(scores.logits), scores.logits.argmax(-1), -1)
 
     def run(variables: Variables, rows: Rows) -> Array:
         together = group if group > 1 else None  # a batch of one would only slow the products

@@ -4,6 +4,7 @@ import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array, lax
 
 from fsl_jax.data.augment import CORRUPTIONS
 from fsl_jax.data.feed import row_bytes
+from fsl_jax.errors import UserError, naming
 from fsl_jax.heads.base import CentredHead, Head, State, fitted, without_absent
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.runtime import caches, devices, parallel
@@ -93,12 +95,12 @@ def _even_batch(count: int, most: int) -> int:
 def _table(rows: int, like: Prepared, resident_bytes: float) -> Any:
     if (size := rows * row_bytes(like)) <= resident_bytes:
         return jax.tree.map(lambda x: np.empty((rows, *x.shape[1:]), x.dtype), like)
-    caches.cache_dir().mkdir(parents=True, exist_ok=True)
+    folder = caches.writable(caches.cache_dir()) or Path(tempfile.gettempdir())
     # A map of a file that the disk cannot hold would crash the process on a later write.
-    caches.check_disk(caches.cache_dir(), size, f"Keeping the features of {rows:,} images")
+    caches.check_disk(folder, size, f"Keeping the features of {rows:,} images")
 
     def mapped(x: Array) -> np.ndarray:
-        with tempfile.TemporaryFile(dir=caches.cache_dir()) as file:
+        with naming(folder), tempfile.TemporaryFile(dir=folder) as file:
             return np.memmap(file, x.dtype, "w+", shape=(rows, *x.shape[1:]))
 
     return jax.tree.map(mapped, like)
@@ -141,6 +143,20 @@ def score_fitted(head: Bound, state: State, mask: Array, query: Prepared) -> Sco
     most = max(LARGEST_CHUNK_BYTES // pairwise_bytes(mask.shape), 1)
     logits, extras = apply(query) if head.module.transductive else _in_chunks(apply, query, most)
     return Scores(without_absent(logits, mask.any((1, 2))), extras)
+
+
+def are_numbers(logits: Any) -> Any:
+    """[Q, N] -> [Q]. Minus infinity may rule a class out, but not all of them."""
+    return (logits < np.inf).all(-1) & (logits > -np.inf).any(-1)
+
+
+def check_numbers(head: Head, are_numbers: np.ndarray) -> None:
+    if not are_numbers.all():
+        raise UserError(
+            f"{type(head).__name__} gave logits that are not numbers (NaN or infinite), for "
+            f"{1 - are_numbers.mean():.0%} of a batch's queries. Look for a division by zero or an "
+            "overflow in the head or the backbone."
+        )
 
 
 def pairwise_bytes(support_shape: Sequence[int]) -> int:

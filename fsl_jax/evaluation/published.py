@@ -27,7 +27,6 @@ COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
             CIFAR: (72.20, 83.50),
             FC100: (37.50, 52.50),
         },
-        ("DeepEMD", RESNET12): {MINI: (65.91, 82.41), TIERED: (71.16, 83.95)},
         ("FEAT", RESNET12): {MINI: (66.78, 82.05), TIERED: (70.80, 84.79)},
         ("RENet", RESNET12): {MINI: (67.60, 82.58), TIERED: (71.61, 85.28), CIFAR: (74.51, 86.60)},
         ("SSFormers", RESNET12): {
@@ -38,11 +37,13 @@ COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
         },
     },
     "Hou et al. 2019, Table 1": {
-        ("Matching Networks", CONV4): {MINI: (43.44, 60.60)},
         ("Relation Network", CONV4): {MINI: (50.44, 65.32), TIERED: (54.48, 71.32)},
         ("CAN", RESNET12): {MINI: (63.85, 79.44), TIERED: (69.89, 84.23)},
         ("CAN+T", RESNET12): {MINI: (67.19, 80.64), TIERED: (73.21, 84.93)},
     },
+    # The two papers above misprint these.
+    "Ravi and Larochelle 2017": {("Matching Networks", CONV4): {MINI: (43.56, 55.31)}},
+    "Zhang et al. 2020": {("DeepEMD", RESNET12): {MINI: (65.91, 82.41), TIERED: (71.16, 86.03)}},
     "Rizve et al. 2021": {
         ("Invariant-equivariant", RESNET12): {
             MINI: (67.28, 84.78),
@@ -52,9 +53,9 @@ COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
         },
     },
     "Bendou et al. 2022": {
-        ("EASY", "12M parameters"): {
+        ("ASY", RESNET12): {TIERED: (74.31, 87.86)},
+        ("EASY", "two networks, 12M parameters in all"): {
             MINI: (70.63, 86.28),
-            TIERED: (74.31, 87.86),
             CIFAR: (75.24, 88.38),
             FC100: (47.94, 64.14),
         },
@@ -130,9 +131,9 @@ def find(dataset: str, method: str, backbone: str) -> Figure | None:
 
 
 def is_standard(row: dict[str, object]) -> bool:
-    """Whether a row of results.json has the task that published figures have."""
+    """Whether a row of results.json has the task and the data that published figures have."""
     task = row["split"], row["ways"], row["dirichlet"], row["labeled_fraction"]
-    return task == ("test", 5, 0, 1)
+    return task == ("test", 5, 0, 1) and bool(row["comparable"])
 
 
 def _figure(method: str, backbone: str, pair: Pair, source: str) -> Figure:

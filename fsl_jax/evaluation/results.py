@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
+from fsl_jax.evaluation.intervals import Outcome, mean_and_interval
+from fsl_jax.runtime import signals
 from fsl_jax.workdir import Workdir
 
 Row = dict[str, Any]
@@ -28,28 +30,68 @@ EPISODE_FIELDS = (  # rows that agree in these were tested on the same episodes
     "dirichlet",
 )
 SETTING_FIELDS = (*EPISODE_FIELDS, "corruption", "head", "features", "transductive", "precision")
+ACCURACY = ("accuracy", "ci95", "ci95_images")  # the fields of an `Outcome.summary`
+DIFFERENCE = ("difference", "difference_ci95", "difference_ci95_images")
+INTERVALS = (
+    "Intervals are 95% ones that cover the choice of test images and of episodes (ci95_images). "
+    "In brackets is the papers' interval, which covers the episodes alone (ci95)."
+)
 
 
 def read(workdir: Workdir) -> list[Row]:
-    exists = (workdir.path / "results.json").exists()
-    return workdir.read_json("results.json")["results"] if exists else []
+    """A row of format 1 has no notes, and no interval over images."""
+    if not (workdir.path / "results.json").exists():
+        return []
+    return [
+        {"notes": [row["caveat"]] if row.get("caveat") else [], "comparable": True} | row
+        for row in workdir.read_json("results.json")["results"]
+    ]
 
 
-def add(workdir: Workdir, rows: Sequence[Row], accuracies: Sequence[np.ndarray]) -> None:
+def add(workdir: Workdir, rows: Sequence[Row], outcomes: Sequence[Outcome]) -> None:
     """A row replaces that of the same setting. Rows of other settings stay."""
     merged = {row["accuracies"]: row for row in read(workdir)}
-    for row, values in zip(rows, accuracies, strict=True):
+    for row, outcome in zip(rows, outcomes, strict=True):
         setting = json.dumps([row[field] for field in SETTING_FIELDS], sort_keys=True)
-        row["accuracies"] = f"episodes/{hashlib.sha256(setting.encode()).hexdigest()[:12]}.npy"
-        np.save(buffer := io.BytesIO(), values.astype(np.float32))
-        workdir.write(row["accuracies"], buffer.getvalue())
+        stem = f"episodes/{hashlib.sha256(setting.encode()).hexdigest()[:12]}"
+        row |= {"accuracies": f"{stem}.npy", "influences": f"{stem}-images.npy"}
+        for field, values in outcome._asdict().items():
+            np.save(buffer := io.BytesIO(), values.astype(np.float32))
+            workdir.write(row[field], buffer.getvalue())
         merged[row["accuracies"]] = row
     workdir.write_json("results.json", {"results": list(merged.values())})
+    signals.note_progress()
 
 
 def accuracies(workdir: Workdir, row: Row) -> np.ndarray:
     """Each episode's accuracy in percent."""
-    return np.load(io.BytesIO((workdir.path / row["accuracies"]).read_bytes())).astype(float)
+    return _array(workdir, row["accuracies"])
+
+
+def difference(*pair: tuple[Workdir, Row]) -> str:
+    """The first row less the second, which must be of the same episodes."""
+    if not all("influences" in row for _, row in pair):
+        first, second = (accuracies(*each) for each in pair)
+        return worded(*mean_and_interval(first - second), None, sign="+")
+    own, other = (
+        Outcome(*(_array(at, row[field]) for field in Outcome._fields)) for at, row in pair
+    )
+    return worded(*own.minus(other).summary(), sign="+")
+
+
+def _array(workdir: Workdir, name: str) -> np.ndarray:
+    return np.load(io.BytesIO((workdir.path / name).read_bytes())).astype(float)
+
+
+def worded(mean: float, over_episodes: float, over_images: float | None, sign: str = "") -> str:
+    """As `INTERVALS` explains it."""
+    wide = "" if over_images is None else f" +- {over_images:.2f}"
+    return f"{mean:{sign}.2f}{wide} ({over_episodes:.2f})"
+
+
+def cell(scores: Row, fields: Sequence[str] = ACCURACY) -> str:
+    mean, narrow, wide = fields
+    return worded(scores[mean], scores[narrow], scores.get(wide), "+" * (fields == DIFFERENCE))
 
 
 def setting(row: Row) -> str:
@@ -76,12 +118,7 @@ def conditions(row: Row) -> list[str]:
 
 def table(rows: Sequence[Row]) -> str:
     lines = [
-        (
-            setting(row),
-            f"{row['accuracy']:.2f} +- {row['ci95']:.2f}",
-            f"{row['protonet']['accuracy']:.2f} +- {row['protonet']['ci95']:.2f}",
-            f"{row['protonet']['difference']:+.2f} +- {row['protonet']['difference_ci95']:.2f}",
-        )
+        (setting(row), cell(row), cell(row["protonet"]), cell(row["protonet"], DIFFERENCE))
         for row in rows
     ]
     headers = ("", rows[0]["method"], "ProtoNet, same features", "paired difference")

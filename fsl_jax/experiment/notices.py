@@ -1,16 +1,21 @@
-"""What a run tells its user before it starts."""
+"""What a run tells its user: its plan, and all that bears on the validity of its results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fsl_jax import heads, options
-from fsl_jax.config import loading, recipes
+from fsl_jax.config import loading, recipes, sources
 from fsl_jax.config.settings import Settings
-from fsl_jax.data.table import Dataset, Split
+from fsl_jax.data.settings import DATASETS
+from fsl_jax.data.table import Dataset
 from fsl_jax.errors import some
+from fsl_jax.evaluation.assessment import Validity
+from fsl_jax.experiment import origins
+from fsl_jax.model.network import Network
 from fsl_jax.runtime import devices
 from fsl_jax.runtime.console import say
-from fsl_jax.workdir import Workdir
+from fsl_jax.training.batch import Teacher
+from fsl_jax.workdir.directory import Trained, Workdir
 
 
 def announce(settings: Settings, dataset: Dataset, workdir: Workdir) -> None:
@@ -26,41 +31,72 @@ def announce(settings: Settings, dataset: Dataset, workdir: Workdir) -> None:
         f"steps: {settings.pretrain.steps:,} of pre-training, {settings.train.steps:,} episodic\n"
         f"all options: {workdir.path / 'config.json'}"
     )
-    for note in filter(None, (*dataset.notes, recipes.caveat(settings))):
-        say(f"note: {note}")
-    if source := settings.backbone.from_run:
-        _warn_of_source(settings, dataset, Workdir(source).description())
-    elif not settings.backbone.architecture and (
-        settings.backbone.frozen or not (settings.pretrain.steps or settings.train.steps)
-    ):
-        say(
-            "Warning: nothing trains the backbone, so it keeps its random weights. "
-            "Start it from a finished run with --config.backbone.from_run=RUN."
-        )
 
 
-def announce_untrained(settings: Settings) -> None:
-    """A head on another's run may depart from its defaults, which its name alone would hide."""
-    name, usual = settings.head.name, options.defaults(heads.find(settings.head.name))
-    if others := [f"{k}={v}" for k, v in settings.head.options.items() if v != usual[k]]:
-        say(f"note: this run did not train {name}, which is tested with {', '.join(others)}.")
-
-
-def _warn_of_source(settings: Settings, dataset: Dataset, source: Mapping[str, Any]) -> None:
-    """What `backbone.from_run` brings along that its weights' shapes do not show."""
-    tested = dataset.splits[settings.eval.split]
-    warn_of_seen_classes(tested, source["training_classes"], "the backbone")
-    theirs = loading.flatten(source["config"])
+def heritage(
+    settings: Settings,
+    source: Trained | None,
+    teachers: Sequence[Teacher],
+    stored: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What the run owes to other runs. It keeps that in its description, as they may go."""
+    classes = {name for teacher in teachers for name in teacher.classes}
+    classes.update(stored.get("inherited_classes", ()))
+    if not source:
+        kept = {key: stored[key] for key in ("origin", "origin_notes") if key in stored}
+        return kept | {"inherited_classes": sorted(classes)}
+    classes.update(source.about["training_classes"], source.about.get("inherited_classes", ()))
+    theirs = loading.flatten(source.config)
     ours = {
         "backbone.pools": settings.backbone.own.get("pools", settings.backbone.pools),
         "features.size": settings.features.size,
     }
-    for name, value in ours.items():
-        if value != theirs[name]:
-            say(f"Warning: the backbone trained with {name}={theirs[name]}, not {value}.")
+    return {
+        "origin": origins.digest(source),
+        "origin_notes": [
+            f"The backbone trained with {name}={theirs[name]}, not {value}."
+            for name, value in ours.items()
+            if value != theirs[name]
+        ],
+        "inherited_classes": sorted(classes),
+    }
 
 
-def warn_of_seen_classes(tested: Split, training_classes: Sequence[str], who: str) -> None:
-    seen = sorted(set(tested.classes) & set(training_classes))
-    if seen and tested.name != "train":
-        say(f"Warning: {who} trained on {len(seen)} classes of these names: {some(seen)}.")
+def validity(
+    tested: Network, trained: Settings, about: Mapping[str, Any], dataset: Dataset
+) -> Validity:
+    """Of a test of a run that had the settings `trained`, and that `about` describes."""
+    settings, backbone = tested.settings, trained.backbone
+    split, flaws = dataset.splits[settings.eval.split], []
+    for who, key in {
+        "The run": "training_classes",
+        "Its backbone or a teacher": "inherited_classes",
+    }.items():
+        if seen := sorted(set(split.classes).intersection(about.get(key, ()))):
+            flaws.append(f"{who} trained on {len(seen):,} classes of these names: {some(seen)}.")
+    if backbone.architecture and DATASETS[dataset.name].benchmark:
+        flaws.append("Pretrained weights have seen many benchmark classes.")
+    if edited := sources.edited(about.get("sources", {}), tested.config):
+        flaws.append(f"The code of {some(edited)} has changed since the run trained.")
+
+    notes = [*dataset.notes, *about.get("origin_notes", ())]
+    if dataset.fingerprint != about["fingerprint"]:
+        notes.append(
+            f"These are not the images that the run had when it trained on {trained.data.name}."
+        )
+    learns = not backbone.frozen and (trained.pretrain.steps or trained.train.steps)
+    if not (learns or backbone.from_run or backbone.architecture):
+        notes.append(
+            "Nothing trains the backbone, so it keeps its random weights. Start it from a "
+            "finished run with --config.backbone.from_run=RUN."
+        )
+    name, usual = settings.head.name, options.defaults(heads.find(settings.head.name))
+    others = [f"{k}={v}" for k, v in settings.head.options.items() if v != usual[k]]
+    if name != trained.head.name and others:
+        notes.append(f"This run did not train {name}, which is tested with {', '.join(others)}.")
+    if dataset.splits["train"] is split and issubclass(heads.find(name), heads.CentredHead):
+        notes.append("The features are centred on the mean of the tested images.")
+    caveat = recipes.caveat(trained)
+    return Validity(
+        [*notes, *flaws, *[caveat] * bool(caveat)], not (flaws or dataset.flawed), caveat
+    )

@@ -7,21 +7,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config import checks, loading, recipes
-from fsl_jax.config.settings import stages
+from fsl_jax.config import checks, loading
+from fsl_jax.config.settings import Settings, stages
 from fsl_jax.data import datasets
 from fsl_jax.data.feed import Feed
 from fsl_jax.evaluation import assessment, results
 from fsl_jax.evaluation.episodes import Protocol
-from fsl_jax.experiment import notices
+from fsl_jax.experiment import notices, origins
 from fsl_jax.experiment.sizes import check_sizes
-from fsl_jax.experiment.stages import check_trainable, initial_weights, make_stage
+from fsl_jax.experiment.stages import check_trainable, make_stage
 from fsl_jax.model import building
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import caches, devices
 from fsl_jax.runtime.console import say
 from fsl_jax.runtime.memory import reusing_freed_memory
 from fsl_jax.training.loop import train
+from fsl_jax.types import Weights
 from fsl_jax.workdir.directory import Workdir, check_processes_agree, describe
 
 
@@ -41,32 +42,38 @@ def run(config: ConfigDict, path: str | Path) -> list[results.Row]:
         rows = run(loading.load("configs/can.py", {"train.steps": 100}), "runs/mine")
     """
     started, workdir = time.monotonic(), Workdir(path)
+    begun = any(map(workdir.has_checkpoints, stages(checks.settings(config))))
+    source, stored = origins.find(config, workdir, begun), workdir.resume(config)
     data = checks.settings(config).data
-    config.backbone.architecture = building.published_architecture(config.backbone.name)
-    if stored := workdir.check(config):
-        config.precision = stored.precision
     dataset = datasets.load(data)
-    if data.path and "://" not in data.path:  # so that `eval` works from anywhere
-        config.data.path = str(Path(data.path).expanduser().resolve())
+    config.data.update(datasets.located(data))  # so that `eval` works from anywhere
     settings, training = checks.settings(config), dataset.splits["train"]
     model = building.build(settings, len(training.classes))
     check_sizes(config, dataset)
-    plan = [make_stage(name, settings, model, dataset) for name in stages(settings)]
-    weights = initial_weights(settings, model)
-    check_trainable(settings, model, weights)
 
-    description = describe(config, dataset)
+    waiting, weights = _resumed(workdir, settings) if begun else (stages(settings), None)
+    plan = [make_stage(name, settings, model, dataset) for name in waiting]
+    if weights is None and begun:
+        weights = origins.random_weights(settings, model)  # which the checkpoint replaces
+    elif weights is None:
+        weights = origins.initial_weights(settings, model, dataset, source)
+    check_trainable(settings, model, weights)
+    teachers = [each for stage in plan for each in stage.objective.teachers.values()]
+    description = describe(config, dataset) | notices.heritage(settings, source, teachers, stored)
+    validity = notices.validity(Network(config, weights), settings, description, dataset)
+
     with workdir.claim(description):
         notices.announce(settings, dataset, workdir)
-        for teacher in (each for stage in plan for each in stage.objective.teachers.values()):
-            tested = dataset.splits[settings.eval.split]
-            notices.warn_of_seen_classes(tested, teacher.classes, "a teacher")
-        images = Feed(training.images, devices.resident_bytes(data.device_gb))
-        for stage in plan:
-            weights = train(stage, weights, images, workdir, description, settings.checkpoint_every)
-        del images  # leave the device's memory to the test features
+        if plan:
+            validity.say()
+            images = Feed(training.images, devices.resident_bytes(data.device_gb))
+            for stage in plan:
+                weights = train(
+                    stage, weights, images, workdir, description, settings.checkpoint_every
+                )
+            del images  # leave the device's memory to the test features
         network = Network(config, weights, training.classes)
-        rows = assessment.assess(network, dataset, workdir, recipes.caveat(settings))
+        rows = assessment.assess(network, dataset, workdir, validity)
     say(f"This took {time.monotonic() - started:,.0f} s on {devices.describe()}.")
     if data.name == "glyphs":
         file = f"configs/{settings.method}.py"
@@ -97,16 +104,23 @@ def retest(path: str | Path, overrides: Mapping[str, Any]) -> list[results.Row]:
     trained = workdir.trained()
     network = trained.network.changed(overrides, also=("eval.", "data."))
     settings, as_trained = network.settings, trained.network.settings
-    dataset = datasets.load(settings.data)
-    if dataset.fingerprint != trained.about["fingerprint"]:
-        say(f"These are not the images that the run had when it trained on {as_trained.data.name}.")
-        for note in dataset.notes:
-            say(f"note: {note}")
-    if settings.head.name != as_trained.head.name:
-        notices.announce_untrained(settings)
-    tested = dataset.splits[settings.eval.split]
-    notices.warn_of_seen_classes(tested, network.training_classes, "the run")
-    Protocol.for_test(settings).check(tested)
+    dataset = datasets.load_to_test(settings.data, as_trained.data, network.training_classes)
+    Protocol.for_test(settings).check(dataset.splits[settings.eval.split])
     check_processes_agree(describe(network.config, dataset))
+    validity = notices.validity(network, as_trained, trained.about, dataset)
+    if not workdir.is_writable():
+        rows = assessment.assess(network, dataset, None, validity)
+        say(f"{workdir} is read-only, so these results are not saved.")
+        return rows
     with workdir.lock():
-        return assessment.assess(network, dataset, workdir, recipes.caveat(as_trained))
+        return assessment.assess(network, dataset, workdir, validity)
+
+
+def _resumed(workdir: Workdir, settings: Settings) -> tuple[list[str], Weights | None]:
+    """The stages that have steps left, and the weights of the last one before them."""
+    names = stages(settings)
+    for done, name in reversed(list(enumerate(names, 1))):
+        if checkpoint := workdir.finished(name, steps := getattr(settings, name).steps):
+            say(f"{name}: found step {steps:,} of {steps:,}")
+            return names[done:], checkpoint.best
+    return names, None

@@ -1,18 +1,19 @@
-"""Settings -> the stages of a run, and the weights that the first one starts from."""
+"""Settings -> the stages of a run."""
 
 import dataclasses
 
 import jax
 
-from fsl_jax.backbones import pretrained
 from fsl_jax.config.settings import STAGES, Settings
 from fsl_jax.data.sampling import Task
+from fsl_jax.data.settings import DataSettings
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation.assessment import BASELINE
 from fsl_jax.evaluation.episodes import Protocol, evaluate
 from fsl_jax.evaluation.inference import with_training_mean
-from fsl_jax.model.building import Model, shapes
+from fsl_jax.experiment import origins
+from fsl_jax.model.building import Model
 from fsl_jax.training.batch import Teacher
 from fsl_jax.training.loop import Stage
 from fsl_jax.training.objectives import Episodic, Objective, WholeClass
@@ -29,7 +30,8 @@ def make_stage(name: str, settings: Settings, model: Model, dataset: Dataset) ->
     objective: Objective = kind(
         model, getattr(settings, name), split, settings.data.labeled_fraction
     )
-    objective = _with_teachers(objective) if objective.options.steps else objective
+    if objective.options.steps:
+        objective = _with_teachers(objective, settings.data, dataset)
     protocol = Protocol.for_validation(settings)
     if name == "pretrain":
         # There is no head yet: judge by 1-shot nearest neighbours among all validation classes.
@@ -46,25 +48,6 @@ def make_stage(name: str, settings: Settings, model: Model, dataset: Dataset) ->
     return Stage(name, objective, validate, key)
 
 
-def initial_weights(settings: Settings, model: Model) -> Weights:
-    weights = jax.device_get(model.init(jax.random.PRNGKey(settings.seed)))
-    if source := settings.backbone.from_run:
-        other = Workdir(source).trained()
-        if shapes(other.weights["encoder"]) != shapes(weights["encoder"]):
-            theirs = other.config.backbone
-            raise UserError(
-                f"The backbone in {source} does not fit this run's. Set "
-                f"--config.backbone.name={theirs.name} --config.backbone.widths='{theirs.widths}'."
-            )
-        weights["encoder"] = other.weights["encoder"]
-        same_classes = other.config.data.name == settings.data.name
-        if same_classes and shapes(other.weights["classifier"]) == shapes(weights["classifier"]):
-            weights["classifier"] = other.weights["classifier"]
-    elif pretrained.is_source(name := settings.backbone.name):
-        weights["encoder"] = pretrained.encoder_variables(name, model.encoder.backbone)
-    return weights
-
-
 def check_trainable(settings: Settings, model: Model, weights: Weights) -> None:
     name, train = settings.head.name, settings.train
     if model.head.transductive and train.steps:
@@ -79,15 +62,14 @@ def check_trainable(settings: Settings, model: Model, weights: Weights) -> None:
         )
 
 
-def _with_teachers(objective: Objective) -> Objective:
+def _with_teachers(objective: Objective, data: DataSettings, dataset: Dataset) -> Objective:
     """Open the runs that its terms name. A mistake in a user's part shows here, before any work."""
     objective.augmentations  # noqa: B018 (it imports and checks them)
     teachers = {}
     for path in {term.teacher for term in objective.terms.values()} - {"", AVERAGE}:
-        network = Workdir(path).trained().network
-        weights = {part: network.weights[part] for part in ("encoder", "classifier")}
-        classes = network.training_classes
-        teachers[path] = Teacher(
-            network.model, weights, classes, classes == objective.split.classes
-        )
+        run = Workdir(path).trained()
+        weights = {part: run.weights[part] for part in ("encoder", "classifier")}
+        classes = (*run.about["training_classes"], *run.about.get("inherited_classes", ()))
+        same = origins.same_classes(run.about, data, dataset)
+        teachers[path] = Teacher(run.network.model, weights, classes, same)
     return dataclasses.replace(objective, teachers=teachers)

@@ -38,10 +38,11 @@ class Ridge(UnitHead):
         return Unit(super().prepare(tokens))
 
     def fit(self, support: Support) -> Linear:
-        vectors, labels, _ = ops.examples(Support(support.tokens.vectors, support.mask))
+        vectors, labels, real = ops.examples(Support(support.tokens.vectors, support.mask))
         # Every class weighs the same in all, however many examples it has.
-        shots = labels.sum(0)
-        weights = labels @ (shots.mean(where=support.present) / jnp.maximum(shots, 1))
+        real = real.reshape(len(support.mask), -1)
+        shots = real.sum(1, keepdims=True)
+        weights = (real * shots.mean(where=shots > 0) / jnp.maximum(shots, 1)).ravel()
         centre = weights @ vectors / weights.sum()
         return Linear(centre, self._kernel(vectors - centre, labels, weights), support.present)
 
@@ -60,7 +61,9 @@ class Ridge(UnitHead):
         return 36 * min(shots, 30) ** -0.35 / self.scale
 
     def _kernel(self, vectors: Array, labels: Array, weights: Array) -> Array:
-        return regression(vectors, weights, self.penalty)[0] @ labels
+        """A product with the labels [M, N] is a sum within each class. They are never built."""
+        solver, _ = regression(vectors, weights, self.penalty)
+        return solver.reshape(len(solver), labels.shape[1], -1).sum(2)
 
 
 def regression(

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fsl_jax.config import loading, recipes
+from fsl_jax.config import loading
 from fsl_jax.config.settings import Settings, stages
 from fsl_jax.data import datasets
 from fsl_jax.data.table import Split
@@ -38,7 +38,10 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
     episodes = {"eval.episodes": min(trained.config.eval.episodes, MOST_EPISODES)}
     network = trained.network.changed(episodes | dict(overrides), also=OPTIONS)
     settings, as_trained = network.settings, trained.network.settings
-    dataset, rows = datasets.load(settings.data), results.read(workdir)
+    dataset = datasets.load_to_test(settings.data, as_trained.data, network.training_classes)
+    rows = results.read(workdir)
+    # Rows of format 1 do not say whether their data was flawed.
+    sound = [row for row in rows if not dataset.flawed or row["fingerprint"] != dataset.fingerprint]
     sample = analysis.embed_sample(network, dataset)
     errors = analysis.count_errors(sample, settings.eval.episodes, settings.eval.seed)
     split, names = sample.split, sample.split.classes
@@ -50,7 +53,7 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
         figures = {name: charts.sheet(sheet) for name, sheet in sheets.items()}
         if curves := _curves(workdir, settings):
             figures["curves"] = charts.curves(curves)
-        if lines := _beside_published(rows, dataset.name):
+        if lines := _beside_published(sound, dataset.name):
             figures["results"] = charts.results(lines)
         figures["tsne"] = charts.tsne(sample.tokens.mean(1), split, settings.eval.seed)
         figures["per_class"] = charts.per_class(errors, names)
@@ -61,7 +64,6 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
         "report.html",
         title=f"{settings.method} on {dataset.name}, recipe {settings.recipe}",
         config=settings,
-        caveat=recipes.caveat(as_trained),
         options=loading.flatten(trained.config),
         other_images=dataset.fingerprint != trained.about["fingerprint"],
         tables=_by_episodes(rows),
@@ -72,6 +74,8 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
         image=lambda row: Image.fromarray(split.images[row]),
         errors=errors,
         charts=charts,
+        results=results,
+        notes=compare.notes,
     )
     workdir.write("report.html", html.encode())
     say(f"Wrote {workdir.path / 'report.html'}, and its figures in {workdir.path / 'figures'}")
@@ -105,7 +109,7 @@ def _beside_published(rows: Sequence[results.Row], dataset: str) -> list[Dots]:
             for label, score in scores.items():
                 line = own.setdefault(label, Dots(f"this run: {label}", {}, {}))
                 line.accuracy[row["shots"]] = score["accuracy"]
-                line.interval[row["shots"]] = score["ci95"]
+                line.interval[row["shots"]] = score.get("ci95_images") or score["ci95"]
     theirs = published.comparisons(dataset) if own else []
     return [*own.values(), *(Dots(f"{f.method} ({f.backbone})", f.accuracy, {}) for f in theirs)]
 

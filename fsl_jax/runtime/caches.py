@@ -1,6 +1,7 @@
 """Where decoded images and compiled programs are kept between runs."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -21,6 +22,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("FSL_JAX_CACHE") or platformdirs.user_cache_dir("fsl_jax"))
 
 
+def writable(folder: Path) -> Path | None:
+    """The folder, made if need be. None if nothing can be written in it."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def check_disk(folder: Path, needed_bytes: int, work: str) -> None:
     """Refuse `work` that needs more room than the cache's `folder` has."""
     if needed_bytes > (free := shutil.disk_usage(folder).free):
@@ -35,10 +43,9 @@ def compilation_cache() -> Iterator[None]:
     """Within it, compiled programs are kept between runs. A user's own JAX cache is left alone."""
     before = {name: jax.config.values[name] for name in (_FOLDER, _LEAST_SECONDS)}
     folder = cache_dir() / "compiled"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if ours := before[_FOLDER] is None and os.access(folder, os.W_OK):
-        _configure({_FOLDER: str(folder), _LEAST_SECONDS: 0})
+    if ours := before[_FOLDER] is None and (writable(folder) or folder.is_dir()):
+        # A cache that is read-only gets no program, since none takes long enough.
+        _configure({_FOLDER: str(folder), _LEAST_SECONDS: 0 if writable(folder) else math.inf})
     yield
     if ours:
         _configure(before)

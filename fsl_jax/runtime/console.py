@@ -1,8 +1,11 @@
 """What the program prints. In a job of several processes only the leader prints."""
 
+import contextlib
 import io
+import os
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -11,8 +14,18 @@ from fsl_jax.runtime import parallel
 
 def say(message: str = "") -> None:
     if parallel.is_leader():
-        tqdm.write(message)
-        sys.stdout.flush()
+        with _reader_may_leave(sys.stdout):
+            tqdm.write(message)
+            sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def _reader_may_leave(stream: TextIO) -> Iterator[None]:
+    """As `| head` does. The work goes on, and still writes its files."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _LogLines(io.TextIOBase):
@@ -20,7 +33,8 @@ class _LogLines(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if line := text.strip().removesuffix("\x1b[A"):  # a nested bar moves the cursor up
-            print(line, file=sys.stderr, flush=True)
+            with _reader_may_leave(sys.stderr):
+                print(line, file=sys.stderr, flush=True)
         return len(text)
 
 

@@ -1,9 +1,11 @@
 """SIGTERM and Ctrl-C: they end the program at once, except in training, which saves first."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -14,6 +16,12 @@ class Stopped(KeyboardInterrupt):
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         super().__init__(f"Stopped by {name}. {saved}".strip())
         self.status = 128 + number  # as a shell reports it
+
+
+def note_progress() -> None:
+    """Something has been saved. A launcher that asks for this sign starts the job again."""
+    if path := os.environ.get("FSL_JAX_PROGRESS"):
+        Path(path).touch()
 
 
 @contextlib.contextmanager

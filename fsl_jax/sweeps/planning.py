@@ -12,6 +12,7 @@ from fsl_jax.config import checks, loading
 from fsl_jax.config.defaults import defaults
 from fsl_jax.errors import UserError, check_choice, some, suggest
 from fsl_jax.model.building import published_architecture
+from fsl_jax.runtime import parallel
 from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
 from fsl_jax.workdir import Workdir
 
@@ -88,7 +89,9 @@ def _refuse_orphans(pretraining: Workdir) -> None:
     if (pretraining.path / "config.json").exists():
         return
     runs = (Workdir(str(file.parent)) for file in pretraining.path.parent.glob("*/config.json"))
-    sources = {run.path.name: run.description()["config"]["backbone"]["from_run"] for run in runs}
+    sources = {
+        run.path.name: run.read_description()["config"]["backbone"]["from_run"] for run in runs
+    }
     if orphans := sorted(name for name in sources if sources[name] == str(pretraining)):
         raise UserError(
             f"{pretraining} is gone, and these runs beside it started from it: {some(orphans)}. "
@@ -154,7 +157,7 @@ class _Planner:
         share = config.data.labeled_fraction
         name = run.name + (f"-labelled-{share:g}" if share < 1 else "")
         job = self._job(run, name, config, None)
-        _refuse_orphans(job.workdir)
+        parallel.on_leader(lambda: _refuse_orphans(job.workdir))
         return job
 
     def _retest(self, row: Row, training: Job) -> Job:
@@ -177,7 +180,7 @@ class _Planner:
         workdir = Workdir(str(self.root.path / f"{self.dataset}-{self._recipe(run)}" / name))
         checks.settings(config)
         config.backbone.architecture = published_architecture(config.backbone.name)
-        workdir.check(config)
+        workdir.resume(config)
         return Job(workdir, config, {}, after)
 
     def _load(self, run: Run, options: Options) -> ConfigDict:

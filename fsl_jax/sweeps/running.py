@@ -1,5 +1,6 @@
 """Run a sweep's jobs that are not done, and print its table."""
 
+import functools
 from collections.abc import Sequence
 
 from tabulate import tabulate
@@ -12,6 +13,7 @@ from fsl_jax.evaluation import compare, published, results
 from fsl_jax.evaluation.episodes import Protocol
 from fsl_jax.experiment.sizes import check_sizes
 from fsl_jax.model import building
+from fsl_jax.runtime import parallel
 from fsl_jax.runtime.console import say
 from fsl_jax.sweeps.planning import Job, Step
 from fsl_jax.sweeps.tables import Sweep
@@ -29,7 +31,8 @@ def run(sweep: Sweep, steps: Sequence[Step]) -> None:
         name = names.get(job.key, job.workdir.path.name)
         say(f"\n== {number} of {len(waiting)}: {name} ({_work(job)})\n")
         _do(job)
-    say(f"\n{sweep.title}. {compare.tables(_entries(steps), sweep.costs)}")
+    tables = functools.partial(compare.tables, _entries(steps), sweep.costs)
+    say(f"\n{sweep.title}. {parallel.on_leader(tables)}")
 
 
 def listing(steps: Sequence[Step]) -> str:
@@ -49,8 +52,9 @@ def listing(steps: Sequence[Step]) -> str:
 
 def finished_rows(job: Job) -> list[results.Row]:
     """The job's rows of results. Empty until the job is done."""
-    wanted = _record(job.workdir).get(job.key, [])
-    rows = [row for row in results.read(job.workdir) if row["accuracies"] in wanted]
+    record, rows = parallel.on_leader(lambda: (_record(job.workdir), results.read(job.workdir)))
+    wanted = record.get(job.key, [])
+    rows = [row for row in rows if row["accuracies"] in wanted]
     return rows if len(rows) == len(wanted) else []
 
 

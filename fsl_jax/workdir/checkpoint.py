@@ -11,8 +11,10 @@ import hashlib
 import json
 import logging
 import os
+import re
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -26,12 +28,17 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from orbax.checkpoint.path import atomicity
 
 from fsl_jax.errors import UserError
-from fsl_jax.runtime import parallel
+from fsl_jax.runtime import parallel, signals
 from fsl_jax.runtime.console import say
 from fsl_jax.types import Weights, with_empty_parts
 
 KEPT = 2  # the one before the newest is there in case the newest is damaged
 UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax takes no folder with this in its name for a step
+PAUSES = (0.1, 1.0, 4.0)  # seconds before each further attempt to read
+OUT_OF_REACH = re.compile(  # as the system and TensorStore word what is no fault of a file's
+    "Input/output|Permission denied|not permitted|timed out|Stale file|Too many open|Connection|"
+    "temporarily|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED"
+)
 
 Items = dict[str, dict[str, Any]]  # a checkpoint as stored: its arrays by name, and `about`
 
@@ -121,6 +128,7 @@ class Checkpoints:
             with _quiet_orbax():
                 self._manager.save(step, args=arguments, force=True)
             self._remove_unfinished()
+            signals.note_progress()
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
             raise unwritable(self._directory / str(step), error) from error
 
@@ -128,6 +136,9 @@ class Checkpoints:
         """What a kill or a failed save left. A later call takes what is still being written to."""
         for leftover in Path(self._directory).glob(f"*{UNFINISHED}*"):
             shutil.rmtree(leftover, ignore_errors=True)
+
+    def steps(self) -> list[int]:
+        return parallel.on_leader(lambda: list(self._manager.all_steps()))
 
     def restore(self, like: Any = None) -> Checkpoint | None:
         """The newest sound checkpoint, if any. `latest` is read only given a state `like` it."""
@@ -147,29 +158,52 @@ class Checkpoints:
             for newer in damaged:
                 say(f"{self._directory / str(newer)} is damaged. Falling back to step {step:,}.")
                 if not self._read_only:
-                    self._manager.delete(newer)  # training will write it again
+                    self._set_aside(newer)  # training will write it again
             return items
         if damaged:
             raise UserError(
-                f"No checkpoint in {self._directory} can be read: they are damaged, or closed to "
-                "you. Restore them from a copy, or delete that folder to train the stage again."
+                f"No checkpoint in {self._directory} can be read: they are damaged. Restore them "
+                "from a copy, or move that folder away to train the stage again."
             )
         return None
 
+    def _set_aside(self, step: int) -> None:
+        name = f"{self._directory.name}-{step}-damaged-{secrets.token_hex(2)}"
+        (self._directory / str(step)).rename(aside := self._directory.parent / name)
+        self._manager.reload()
+        say(f"It is kept as {aside}")
+
     def _read(self, step: int, arrays: tuple[str, ...]) -> Items | None:
+        """None if it is damaged, which takes two failures with every file within reach."""
+        suspect = False
+        for pause in (0, *PAUSES):
+            time.sleep(pause)
+            try:
+                return self._verified(step, arrays)
+            except MemoryError:
+                raise
+            except (
+                Exception
+            ) as error:  # damage comes as any error of Orbax, TensorStore or a parser
+                obstacle = _obstacle(error, self._directory / str(step))
+            if suspect and not obstacle:
+                return None
+            suspect = not obstacle
+        raise UserError(
+            f"{self._directory / str(step)} cannot be read: {obstacle or 'the errors vary'}. "
+            "Nothing has been changed. Run the same command when its disk can be read again."
+        )
+
+    def _verified(self, step: int, arrays: tuple[str, ...]) -> Items:
         wanted = {name: ocp.args.StandardRestore() for name in arrays}
         arguments = ocp.args.Composite(about=ocp.args.JsonRestore(), **wanted)
-        try:
-            with _quiet_orbax():
-                stored = self._manager.restore(step, args=arguments)
-            items = {name: dict(stored[name]) for name in (*arrays, "about")}
-            checksums = items["about"].pop("checksums", {})
-            sound = all(_checksum(items[n]) == checksums[n] for n in items.keys() & checksums)
-        except MemoryError:
-            raise
-        except Exception:  # damage comes as any error of Orbax, TensorStore or a parser
-            return None
-        return items if sound else None
+        with _quiet_orbax():
+            stored = self._manager.restore(step, args=arguments)
+        items = {name: dict(stored[name]) for name in (*arrays, "about")}
+        checksums = items["about"].pop("checksums", {})
+        if any(_checksum(items[name]) != checksums[name] for name in items.keys() & checksums):
+            raise ValueError("A checksum is wrong.")
+        return items
 
     def _as_state(self, items: Items, like: Any) -> Any:
         stored, wanted = items["latest"], _named_leaves(like)
@@ -181,6 +215,26 @@ class Checkpoints:
                 "Resume with the code that wrote them, or choose another --workdir."
             )
         return jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
+
+
+def _obstacle(error: BaseException | None, folder: epath.Path) -> str:
+    """What kept a checkpoint from being read, other than its own bytes. Empty if nothing did."""
+    while error:
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            return str(error) or type(error).__name__
+        if found := OUT_OF_REACH.search(str(error).replace(str(folder), "")):
+            return found[0]
+        error = error.__cause__ or error.__context__
+    try:  # Orbax takes some files that it may not open for missing ones
+        _read_all(folder)
+    except OSError as plain:
+        return str(plain)
+    return ""
+
+
+def _read_all(folder: epath.Path) -> None:
+    for path in (path for path in folder.iterdir() if path != folder):
+        _read_all(path) if path.is_dir() else path.read_bytes()
 
 
 def unwritable(path: epath.Path, error: Exception) -> UserError:

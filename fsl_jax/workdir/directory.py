@@ -5,6 +5,7 @@ Every process of a job makes the same calls, and the leader does the work.
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from etils import epath
 from ml_collections import ConfigDict
 
-from fsl_jax.config import loading
+from fsl_jax.config import loading, sources
 from fsl_jax.config.settings import stages
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
@@ -21,14 +22,15 @@ from fsl_jax.model.network import Network
 from fsl_jax.runtime import parallel
 from fsl_jax.types import Weights
 from fsl_jax.workdir import locks
-from fsl_jax.workdir.checkpoint import Checkpoints, unwritable
+from fsl_jax.workdir.checkpoint import Checkpoint, Checkpoints, unwritable
 
 FORMAT = 2
 FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may change them
     "checkpoint_every",
     "data.path",
     "data.device_gb",
-    "data.skip_unreadable",  # the fingerprint tells whether the images are the same
+    "data.labels",  # for these two, the fingerprint tells whether the images are the same
+    "data.skip_unreadable",
     "backbone.remat",
     "eval.episodes",
     "eval.split",
@@ -59,6 +61,8 @@ def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
         "config": config.to_dict(),
         "fingerprint": dataset.fingerprint,
         "training_classes": list(dataset.splits["train"].classes),
+        "image_size": dataset.image_size,
+        "sources": sources.of(config),
     }
 
 
@@ -96,39 +100,57 @@ class Workdir:
             self.write("config.json", _json(description))
             yield
 
-    def check(self, config: ConfigDict, fingerprint: str | None = None) -> ConfigDict | None:
-        """Refuse a directory that holds anything but this run. Returns its config, if it has one.
+    def resume(self, config: ConfigDict) -> dict[str, Any]:
+        """Let `config` take what the run that is here has settled, and `check` it.
 
-        A precision of `auto` goes on with whichever the run has.
+        Returns that run's description, which is empty if there is none.
         """
-        if (stored := parallel.on_leader(self._owner)) is None:
-            return None
+        if stored := self.owner():
+            there = loading.from_stored(stored["config"], stored["format"])
+            if config.precision == "auto":
+                config.precision = there.precision
+            if not there.data.max_image_size:  # its images must stay as they were
+                config.data.max_image_size = 0
+            self.check(config)
+        return stored or {}
+
+    def check(self, config: ConfigDict, fingerprint: str | None = None) -> None:
+        """Refuse a directory that holds anything but this run."""
+        if (stored := self.owner()) is None:
+            return
         there = loading.from_stored(stored["config"], stored["format"])
-        free = (*FREE_OPTIONS, "precision") if config.precision == "auto" else FREE_OPTIONS
-        changes = _changes(there, loading.from_stored(config.to_dict()), free)
+        changes = _changes(there, loading.from_stored(config.to_dict()), FREE_OPTIONS)
         if not changes and fingerprint not in (None, stored["fingerprint"]):
             changes = ["its images were others"]
-        if changes:
+        edited = sources.edited(stored.get("sources", {}), config)
+        if changes := changes + [f"the code of {name} has changed" for name in edited]:
             raise UserError(
                 f"{self} holds a different run: {some(changes, 3)}. Choose another --workdir, "
                 "or test that run with `fsl-jax eval`."
             )
-        return there
+
+    def owner(self) -> dict[str, Any] | None:
+        """The description of the run that is here. None if the directory is new or empty."""
+        return parallel.on_leader(self._owner)
 
     def _owner(self) -> dict[str, Any] | None:
-        """The description of the run that is here. None if the directory is new or empty."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a directory for --workdir.")
         if (self.path / "config.json").exists():
-            return self._description()
-        if names := [p.name for p in self.path.iterdir() if not p.name.startswith(".")]:
+            return self.read_description()
+        # A bucket lists the placeholder of an empty folder, which is nothing inside it.
+        inside = (p for p in self.path.iterdir() if p != self.path and p.exists())
+        if names := [p.name for p in inside if not p.name.startswith(".")]:
             raise UserError(
                 f"{self} is not a run's directory, and holds {some(sorted(names), 3)}. "
                 "Choose a new or empty --workdir."
             )
         return None
+
+    def is_writable(self) -> bool:
+        return parallel.on_leader(lambda: self.in_bucket or os.access(self.path, os.W_OK))
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -142,9 +164,10 @@ class Workdir:
             yield
 
     def description(self) -> dict[str, Any]:
-        return parallel.on_leader(self._description)
+        return parallel.on_leader(self.read_description)
 
-    def _description(self) -> dict[str, Any]:
+    def read_description(self) -> dict[str, Any]:
+        """As `description`, for a process that works alone. It opens no device."""
         if not (self.path / "config.json").exists():
             raise UserError(f"{self} holds no run: there is no config.json in it.")
         return self.read_json("config.json", "config", "fingerprint")
@@ -154,11 +177,21 @@ class Workdir:
         description = self.description()
         config = loading.from_stored(description["config"], description["format"])
         stage = stages(config)[-1]
-        with self.checkpoints(stage, read_only=True) as checkpoints:
-            checkpoint = checkpoints.restore()
-        if checkpoint is None or checkpoint.about["step"] < config[stage].steps:
+        if not (checkpoint := self.finished(stage, config[stage].steps)):
             raise UserError(f"The run in {self} has not finished. Its own command resumes it.")
         return Trained(config, checkpoint.best, checkpoint.about)
+
+    def finished(self, stage: str, steps: int) -> Checkpoint | None:
+        """A stage's checkpoint after all its `steps`, if it has one, without the optimiser."""
+        with self.checkpoints(stage, read_only=True) as checkpoints:
+            checkpoint = checkpoints.restore() if steps in checkpoints.steps() else None
+        return checkpoint if checkpoint and checkpoint.about["step"] == steps else None
+
+    def has_checkpoints(self, stage: str) -> bool:
+        if not self.owner():
+            return False
+        with self.checkpoints(stage, read_only=True) as checkpoints:
+            return bool(checkpoints.steps())
 
     def read_json(self, name: str, *fields: str) -> dict[str, Any]:
         """A file of ours, which must have these fields."""

@@ -9,7 +9,8 @@ examples:
   fsl-jax predict --support=examples --query=photos --model=RUN
 
 --config.head.*, --config.features.* and --config.precision change the model's options, as in
---config.features.size=112, which is a quarter of the arithmetic.
+--config.features.size=112, which is a quarter of the arithmetic. Where --support can be read in
+two ways, --config.data.labels names its table, or is `folders`.
 """
 
 import argparse
@@ -26,7 +27,12 @@ def _path(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--support", type=_path, metavar="DIR", help="examples, in a folder per class")
+    add(
+        "--support",
+        type=_path,
+        metavar="DIR",
+        help="examples: a folder per class, or images and a table",
+    )
     add("--query", type=_path, metavar="DIR_OR_FILE", help="the photos to classify")
     add("--out", type=_path, default="predictions.csv", metavar="FILE", help="(%(default)s)")
     add(

@@ -2,15 +2,16 @@
 
 import argparse
 import collections
+import contextlib
 import sys
 from pathlib import Path
 
 from fsl_jax.backbones import pretrained
 from fsl_jax.classifier import storage
 from fsl_jax.classifier.core import Answer, Classifier
-from fsl_jax.cli.predict import table
+from fsl_jax.cli.predict import inputs, table
 from fsl_jax.cli.predict.table import Prediction
-from fsl_jax.data.readers import images
+from fsl_jax.data.readers.names import check_spelling, class_name
 from fsl_jax.errors import UserError, some
 from fsl_jax.runtime.console import say
 
@@ -28,60 +29,41 @@ def predict(arguments: argparse.Namespace) -> None:
             f"There is no saved classifier {Path(model).expanduser().resolve()}. " * bool(a.model)
             + "Give --support=DIR with a folder per class, or --model=SAVED_CLASSIFIER."
         )
-    support = _find_support(a.support) if a.support else {}
-    queries = _find_queries(a.query) if a.query else []
+    labels = a.overrides.pop("data.labels", "")
+    support, notes = inputs.support(a.support, labels) if a.support else ({}, [])
+    queries, more_notes = inputs.queries(a.query) if a.query else ([], [])
     _check_outputs(a)
+    for note in (*notes, *more_notes):
+        _tell(note)
 
-    classifier = storage.open_classifier(model, a.head, a.overrides)
-    if a.unknown and table.UNKNOWN in (*support, *classifier.examples.classes):
-        raise UserError(f"A class is named {table.UNKNOWN}. Rename it, or leave --unknown off.")
-    known = len(classifier.examples.labels)
-    paths = [path for own in support.values() for path in own]
-    if a.save:
-        added = (str(path.absolute()) for path in paths)
-        storage.check_keeps_any(a.save, [*classifier.examples.names, *added])
-    if support:
-        classifier = classifier.plus(paths, [name for name, own in support.items() for _ in own])
-        if repeated := known + len(paths) - len(classifier.examples.labels):
-            _tell(f"{repeated:,} of the examples repeat a picture of their class, and count once.")
-    summary = _describe(classifier)
-    for line in summary:
-        _tell(line)
-    for suspect in classifier.suspects[:MOST_PRINTED]:
-        _tell(f"  {suspect.image} is labelled {suspect.label}, and looks like {suspect.looks_like}")
-    if a.save:
-        storage.save(classifier, a.save)
-        _tell(f"The classifier is in {a.save}")
+    with storage.updating(a.save) if a.save else contextlib.nullcontext():
+        classifier = _learn(storage.open_classifier(model, a.head, a.overrides), support, a)
+        summary = _describe(classifier)
+        for line in summary:
+            _tell(line)
+        for image, label, looks_like in classifier.suspects[:MOST_PRINTED]:
+            _tell(f"  {image} is labelled {label}, and looks like {looks_like}")
+        if a.save:
+            storage.check_keeps(a.save, classifier.examples, a.support)
+            storage.save(classifier, a.save)
+            _tell(f"The classifier is in {a.save}")
     if queries:
         _classify(classifier, queries, a, summary)
 
 
-def _find_support(folder: Path) -> dict[str, list[Path]]:
-    classes = images.find_classes(folder)
-    if not classes:
-        raise UserError(
-            f"{folder.resolve()} has no folders of images. It needs one per class, as in "
-            f"{folder / 'cat' / '1.jpg'}. {_looked_for()}"
-        )
-    entries = sorted(path for path in folder.iterdir() if not images.is_stray(path.name))
-    if loose := [path.name for path in entries if path.is_file() and images.is_image(path.name)]:
-        _tell(f"These are in no class's folder, and are left out: {some(loose)}.")
-    folders = {images.class_name(path.name) for path in entries if path.is_dir()}
-    if empty := sorted(folders - set(classes)):
-        _tell(f"These folders hold no images, and are no classes: {some(empty)}.")
-    return classes
-
-
-def _find_queries(query: Path) -> list[Path]:
-    if not query.exists():
-        raise UserError(f"There is no photo or folder {query.resolve()}.")
-    if not (paths := images.find_images(query) if query.is_dir() else [query]):
-        raise UserError(f"{query.resolve()} holds no images. {_looked_for()}")
-    return paths
-
-
-def _looked_for() -> str:
-    return f"These count, at any depth: {' '.join(images.EXTENSIONS)}."
+def _learn(
+    classifier: Classifier, support: dict[str, list[Path]], a: argparse.Namespace
+) -> Classifier:
+    if a.unknown and table.UNKNOWN in (*support, *classifier.examples.classes):
+        raise UserError(f"A class is named {table.UNKNOWN}. Rename it, or leave --unknown off.")
+    if not support:
+        return classifier
+    check_spelling(support, known=map(str, classifier.examples.classes))
+    paths = [path for own in support.values() for path in own]
+    grown = classifier.plus(paths, [name for name, own in support.items() for _ in own])
+    if repeated := len(classifier.examples.labels) + len(paths) - len(grown.examples.labels):
+        _tell(f"{repeated:,} of the examples repeat a picture of their class, and count once.")
+    return grown
 
 
 def _check_outputs(a: argparse.Namespace) -> None:
@@ -89,7 +71,7 @@ def _check_outputs(a: argparse.Namespace) -> None:
     if len(set(outputs)) < len(outputs):
         raise UserError("--out, --gallery and --save each need a file of their own.")
     if a.query:
-        storage.check_target(a.out, table.START)
+        table.check_target(a.out)
     if a.gallery:
         from fsl_jax.cli.predict import gallery  # Matplotlib is slow to import
 
@@ -145,7 +127,7 @@ def _classify(
             if prediction.error or len(paths) <= MOST_PRINTED:
                 _tell(_in_words(prediction))
             if a.gallery and len(entries) < gallery.MOST_PHOTOS:
-                entries.append((prediction, answer if isinstance(answer, Answer) else None))
+                entries.append((prediction, gallery.condensed(answer)))
         if not tally["classified"]:
             raise UserError(f"No photo in {a.query} could be read.")
 
@@ -163,7 +145,7 @@ def _classify(
 def _truths(paths: list[Path], query: Path, labels: set[str]) -> list[str]:
     """The name of each photo's top folder under `query`, where that is a label."""
     folders = (path.relative_to(query).parts[:-1] for path in paths)
-    names = (images.class_name(parts[0]) if parts else "" for parts in folders)
+    names = (class_name(parts[0]) if parts else "" for parts in folders)
     return [name if name in labels else "" for name in names]
 
 

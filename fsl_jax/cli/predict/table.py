@@ -3,13 +3,20 @@
 import contextlib
 import csv
 import dataclasses
+import hashlib
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from fsl_jax.classifier.storage import replacing
+from fsl_jax.classifier import storage
+from fsl_jax.errors import UserError
+from fsl_jax.runtime import caches
+from fsl_jax.runtime.console import say
 
 COLUMNS = ("path", "label", "probability")
 START = ",".join(COLUMNS).encode()
+OWN_HEADER = re.compile(r"path(,((closest_|true_)?label|probability)(_\d+)?)+(,error)?")
 UNKNOWN = "unknown"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -42,13 +49,49 @@ def writer(
     columns += [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
     columns += ["closest_label"] * unknown + ["true_label"] * truth + ["error"]
     encoding = "utf-8" if plain_ascii else "utf-8-sig"
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
-    ):
-        rows = csv.DictWriter(file, columns, extrasaction="ignore")
-        rows.writeheader()
-        yield lambda prediction: rows.writerow(_cells(prediction))
+    with storage.replacing(path) as partial:
+        with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            rows = csv.DictWriter(file, columns, extrasaction="ignore")
+            rows.writeheader()
+            yield lambda prediction: rows.writerow(_cells(prediction))
+        written = _digest(partial)
+        if (
+            path.exists()
+            and path.stat().st_size
+            and _digest(path) not in (written, _recorded(path))
+        ):
+            names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+            path.rename(aside := next(name for name in names if not name.exists()))
+            say(f"The earlier {path.name} may have been edited, and is kept as {aside.name}")
+    if caches.writable(_record(path).parent):
+        _record(path).write_text(written)
+
+
+def check_target(path: Path) -> None:
+    """Refuse to replace a table that has been corrected or added to since it was written."""
+    storage.check_target(path, START)
+    if not (path.exists() and path.stat().st_size):
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        added = not OWN_HEADER.fullmatch(file.readline().strip())
+    if added or _recorded(path) not in ("", _digest(path)):
+        raise UserError(
+            f"{path} has been edited since it was written. Give another --out, or delete it first."
+        )
+
+
+def _record(path: Path) -> Path:
+    """Where the digest of the table that was last written to `path` is kept."""
+    return caches.cache_dir() / "tables" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+
+
+def _recorded(path: Path) -> str:
+    return _record(path).read_text() if _record(path).exists() else ""
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _cells(prediction: Prediction) -> dict[str, str]:

@@ -14,7 +14,6 @@ from numpy.lib import format as npy_format
 
 from fsl_jax.data.readers import archives, pickles
 from fsl_jax.data.readers.listing import (
-    SPLIT_NAMES,
     UNSPLIT,
     Classes,
     Found,
@@ -26,6 +25,7 @@ from fsl_jax.data.readers.listing import (
     one_per_split,
     pool,
 )
+from fsl_jax.data.readers.names import SPLIT_NAMES
 from fsl_jax.data.readers.pickles import text
 from fsl_jax.errors import UserError, some
 
@@ -128,6 +128,12 @@ def _read_splits(files: list[tuple[re.Match[str], Path]], scratch: Path) -> List
             else:
                 _check_images(file, images := _first(content, IMAGE_KEYS), len(labels))
                 splits[split] = group_rows(file, images.__getitem__, labels)
+    numbers = {
+        split: {name.removeprefix(f"{split} "): rows for name, rows in classes.items()}
+        for split, classes in splits.items()
+    }
+    if len(splits) > 1 and len({frozenset(classes) for classes in numbers.values()}) == 1:
+        return Listing(numbers)  # the very same numbers are likely the same classes
     return Listing(splits)
 
 

@@ -15,9 +15,9 @@ from fsl_jax.data import cache
 from fsl_jax.data.readers import archives, arrays
 from fsl_jax.data.readers.listing import UNSPLIT, Tree
 from fsl_jax.data.splitting import standard_classes
-from fsl_jax.errors import UserError
+from fsl_jax.errors import UserError, naming
 from fsl_jax.runtime import caches
-from fsl_jax.runtime.console import say
+from fsl_jax.runtime.console import progress, say
 
 
 class Archive(NamedTuple):
@@ -33,21 +33,21 @@ CIFAR_100 = Archive(
 )
 FILE_NAME = "cifar-100-binary.tar.gz"
 NAME, RELEASE = "fsl_jax_cifar100", "1.0.0"
-PATIENCE = 5  # seconds for the server to answer
+PATIENCE = 10  # seconds for the server to answer, or to send more
 
 
 def cifar_100() -> Path:
     """The folder of the prepared dataset, which is downloaded if it is not there."""
     home = caches.cache_dir() / "tfds"
-    with cache.locked(home):
-        if not (home / NAME / RELEASE).exists():  # TFDS gives it this name when it is complete
-            _prepare(home)
-    return home / NAME / RELEASE
+    prepared = home / NAME / RELEASE  # TFDS gives it this name when it is complete
+    if not prepared.exists():
+        with cache.locked(home):
+            if not prepared.exists():
+                _prepare(home)
+    return prepared
 
 
 def _prepare(home: Path) -> None:
-    import requests
-
     url, by_hand = os.environ.get("FSL_JAX_CIFAR_URL") or CIFAR_100.url, home / FILE_NAME
     cure = (
         f"Fetch {url} ({CIFAR_100.size / 1e6:.0f} MB) yourself and save it as {by_hand}, "
@@ -58,31 +58,53 @@ def _prepare(home: Path) -> None:
             f"TFDS needs the package array_record to prepare CIFAR-100. Install it, or fetch {url} "
             "and name it with --config.data.path."
         )
-    if not by_hand.exists():
-        try:  # TFDS would retry for minutes
-            with requests.get(url, stream=True, timeout=PATIENCE) as answer:
-                status = answer.status_code
-        except requests.RequestException:
-            raise UserError(f"CIFAR-100's server cannot be reached. {cure}") from None
-        if status != 200:
-            raise UserError(f"CIFAR-100's server answers with error {status}. {cure}")
-        say(f"Downloading {url} to {home}")
+    downloads = home / "downloads"
+    for leftover in (home / NAME, downloads):  # of a killed attempt
+        shutil.rmtree(leftover, ignore_errors=True)
+    if not (brought := by_hand.exists()):
+        downloads.mkdir()
+        _fetch(url, downloads / FILE_NAME, cure)
 
     import tensorflow_datasets as tfds
 
-    for leftover in (home / NAME, *home.glob("downloads/**/*.tmp.*")):  # of a killed attempt
-        shutil.rmtree(leftover, ignore_errors=True)
-    config = tfds.download.DownloadConfig(manual_dir=home, try_download_gcs=False)
+    config = tfds.download.DownloadConfig(
+        manual_dir=home if brought else downloads, try_download_gcs=False
+    )
     try:
         _builder(tfds, url, home).download_and_prepare(download_config=config)
     except tfds.download.download_manager.NonMatchingChecksumError:
-        wrong = by_hand if by_hand.exists() else "The download"
+        wrong = by_hand if brought else "The download"
         raise UserError(
             f"{wrong} has the wrong checksum: it is cut off, a web page or another file. {cure}"
         ) from None
-    except (requests.RequestException, tfds.download.DownloadError):
-        raise UserError(f"The download of CIFAR-100 was cut off. Run again. Or: {cure}") from None
-    shutil.rmtree(home / "downloads", ignore_errors=True)
+    shutil.rmtree(downloads, ignore_errors=True)
+
+
+def _fetch(url: str, path: Path, cure: str) -> None:
+    """TFDS would retry for minutes, and wait for ever on a stall, in a thread deaf to Ctrl-C."""
+    import requests
+
+    try:
+        answer = requests.get(url, stream=True, timeout=PATIENCE)
+    except requests.RequestException:
+        raise UserError(f"CIFAR-100's server cannot be reached. {cure}") from None
+    with answer:
+        if answer.status_code != 200:
+            raise UserError(f"CIFAR-100's server answers with error {answer.status_code}. {cure}")
+        say(f"Downloading {url}")
+        try:
+            with (
+                naming(path),
+                path.open("wb") as file,
+                progress("download", CIFAR_100.size >> 20, "MiB") as bar,
+            ):
+                for chunk in answer.iter_content(2**20):
+                    file.write(chunk)
+                    bar.update()
+        except requests.RequestException:
+            raise UserError(
+                f"The download of CIFAR-100 was cut off or stalled. Run again. Or: {cure}"
+            ) from None
 
 
 def _builder(tfds: Any, url: str, home: Path) -> Any:

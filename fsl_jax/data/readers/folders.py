@@ -1,79 +1,140 @@
-"""Datasets with a folder for each class."""
+"""Images whose folders give their classes."""
 
+import collections
 import functools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from fsl_jax.data.readers.images import class_name
-from fsl_jax.data.readers.listing import (
-    UNSPLIT,
-    Classes,
-    Found,
-    Listing,
-    Tree,
-    one_per_split,
-    split_of,
-)
-from fsl_jax.errors import some
+from fsl_jax.data.readers.listing import UNSPLIT, Classes, Found, Listing, Tree, one_per_split
+from fsl_jax.data.readers.names import DATE, class_name, split_of
+from fsl_jax.errors import UserError, some
 
 OMNIGLOT_PART = re.compile(r"images_(background|evaluation)\w*")
+COUNTED_CLASS = re.compile(r"(character|char|letter|glyph|class)[-_ ]?\d+", re.IGNORECASE)
+LEVELS = {  # of folders inside folders, those that name the class
+    "outer": slice(1),
+    "inner": slice(-1, None),
+    "nested": slice(None),
+}
+
+Paths = dict[Path, tuple[str, ...]]  # each folder of images, and the names on the way to it
 
 
-def find_split_folders(tree: Tree) -> Iterator[Found]:
-    """`{train,val,test}/<class>/`, under any of the splits' names."""
-    for folder, children in tree.children.items():
-        parts = [(s, c) for c in children if (s := split_of(c.name)) and c in tree.with_images]
-        # Classes may be called `train` and `base` too, but they hold no classes in turn.
-        if len(parts) > 1 and any(len(_class_folders(tree, part)) > 1 for _, part in parts):
-            yield Found(folder, "split folders", functools.partial(_read_splits, tree, parts))
+def find_split_folders(tree: Tree, level: str, usual: str) -> Iterator[Found]:
+    """`{train,val,test}/<class>/`. A `level` is the user's choice; without one it is `usual`."""
+    for folder in tree.files:
+        children = tree.holding_images(folder)
+        parts = [(tree.splits[c], c) for c in children if c in tree.splits]
+        if len(parts) < 2 and len(children) > 1 and "train" not in dict(parts):
+            continue  # class folders, with a `test` beside them
+        if any(len(_class_folders(tree, part)) > 1 for _, part in parts):
+            read = functools.partial(_read_splits, tree, parts, level, usual)
+            yield Found(folder, "split folders", read)
 
 
-def find_class_folders(tree: Tree, standard: Collection[str]) -> Iterator[Found]:
+def find_class_folders(
+    tree: Tree, standard: Collection[str], level: str, usual: str
+) -> Iterator[Found]:
     """Classes with no split. A benchmark's are known by their `standard` names."""
     homes = [f for f, below in tree.children.items() if any(c.name in standard for c in below)]
-    if not homes:
-        home = tree.root
-        while len(below := [c for c in tree.children[home] if c in tree.with_images]) == 1:
-            home = below[0]
-        homes = [home] if below else []
-    for home in homes:
-        yield Found(home, "class folders", functools.partial(_read, tree, {UNSPLIT: home}))
+    # Examples may be of a single class, which is added to a classifier.
+    for home in homes or [tree.root if usual == "outer" else _unwrapped(tree, tree.root)]:
+        if any(child not in tree.splits for child in tree.holding_images(home)):
+            read = functools.partial(_read, tree, {UNSPLIT: home}, level, usual)
+            yield Found(home, "class folders", read)
+
+
+def _unwrapped(tree: Tree, home: Path) -> Path:
+    while len(below := tree.holding_images(home)) == 1:
+        home = below[0]
+    return home
 
 
 def _class_folders(tree: Tree, home: Path) -> list[Path]:
     """On each way down from `home`, the first folder that itself holds images."""
     return [
         found
-        for child in tree.children[home]
+        for child in tree.holding_images(home)
         for found in ([child] if tree.own_images(child) else _class_folders(tree, child))
     ]
 
 
-def _read_splits(tree: Tree, parts: list[tuple[str, Path]]) -> Listing:
-    return _read(tree, one_per_split(parts))
+def _read_splits(tree: Tree, parts: list[tuple[str, Path]], level: str, usual: str) -> Listing:
+    homes = {}
+    for split, folder in one_per_split(p for p in parts if tree.holding_images(p[1])).items():
+        home = _unwrapped(tree, folder)
+        homes[split] = home if tree.holding_images(home) else home.parent  # it has one class
+    listing = _read(tree, homes, level, usual)
+    for split, classes in list(listing.splits.items()):
+        elsewhere = {name for s, others in listing.splits.items() if s != split for name in others}
+        if len(classes) == 1 and classes.keys().isdisjoint(elsewhere):
+            del listing.splits[split]  # such as test/images/, which are not sorted
+    return listing
 
 
-def _read(tree: Tree, homes: dict[str, Path]) -> Listing:
-    listing, loose, merged, empty = Listing({}), [], [], []
+def _read(tree: Tree, homes: dict[str, Path], level: str, usual: str) -> Listing:
+    listing, merged, empty = Listing({}), set(), []
     for split, home in homes.items():
-        loose += tree.own_images(home)
         empty += [child.name for child in tree.children[home] if child not in tree.with_images]
+        paths = _paths(tree, home, keep_dates=level in ("inner", "nested"))
+        if not level:
+            _refuse_two_readings(paths, usual)
         classes: Classes = {}
-        for folder in _class_folders(tree, home):
-            parts = folder.relative_to(home).parts
-            # Omniglot's sets are no part of a class's name, and some alphabets are in several.
-            name = class_name("/".join(p for p in parts if not OMNIGLOT_PART.fullmatch(p)))
-            classes.setdefault(name, list(tree.images(folder)))
-            if tree.with_images.intersection(tree.children[folder]):
-                merged.append(name)
+        omniglot_parts: dict[str, list[str]] = {}
+        for folder, names in paths.items():
+            name = "/".join(names[LEVELS[level or usual]])
+            # Some of Omniglot's alphabets are in several of its sets.
+            own = [part for part in folder.parts if OMNIGLOT_PART.fullmatch(part)]
+            if omniglot_parts.setdefault(name, own) == own:
+                if tree.holding_images(folder) or class_name(folder.name) != name.split("/")[-1]:
+                    merged.add(name)
+                classes.setdefault(name, []).extend(tree.images(folder))
         listing.splits[split] = classes
     if empty:
         listing.notes.append(f"Folders with no images in them are not classes: {some(empty, 3)}.")
-    if loose:
-        listing.notes.append(f"Images outside the class folders are not used: {some(loose, 3)}.")
-    if tables := [name for name in tree.files[tree.root] if name.lower().endswith(".csv")]:
-        listing.notes.append(f"The folders give the classes, and {some(tables, 3)} is not used.")
     if merged:
-        listing.notes.append(f"These classes include their subfolders: {some(merged, 3)}.")
+        listing.notes.append(f"These classes include their subfolders: {some(sorted(merged), 3)}.")
     return listing
+
+
+def _paths(tree: Tree, home: Path, keep_dates: bool) -> Paths:
+    """Splits, Omniglot's sets, and dates inside a class are no part of its name."""
+    tops = [child for child in tree.holding_images(home) if child not in tree.splits]
+    ways = {
+        folder: [class_name(part) for part in folder.relative_to(home).parts]
+        for top in tops
+        for folder in ([top] if tree.own_images(top) else _class_folders(tree, top))
+    }
+    inner = collections.Counter(name for names in ways.values() for name in set(names[1:]))
+    dropped = {class_name(folder.name) for folder in tree.splits if home in folder.parents}
+    dropped |= {name for name, count in inner.items() if split_of(name) and count > 1}
+    if not keep_dates and 2 * sum(inner[n] for n in inner if DATE.fullmatch(n)) >= inner.total():
+        dropped |= set(filter(DATE.fullmatch, inner))
+    paths = {
+        folder: [top, *(name for name in others if name not in dropped)]
+        for folder, (top, *others) in ways.items()
+    }
+    return {
+        folder: tuple(name for name in names if not OMNIGLOT_PART.fullmatch(name)) or tuple(names)
+        for folder, names in paths.items()
+    }
+
+
+def _refuse_two_readings(paths: Paths, usual: str) -> None:
+    """`site 1/cat` and `site 2/cat` are one class, and `apple/sick` and `pear/sick` are two."""
+    nested = sorted({names for names in paths.values() if len(names) > 1})
+    repeats = collections.Counter(names[-1] for names in nested)
+    repeated = [n for n in nested if repeats[n[-1]] > 1 and not COUNTED_CLASS.fullmatch(n[-1])]
+    repeating = len(repeats) > 1 and 2 * len(repeated) > len(set(paths.values()))
+    by_date = len(repeats) > 1 and all(DATE.fullmatch(names[0]) for names in paths.values())
+    if by_date if usual == "outer" else repeating:
+        readings = (
+            f"  --config.data.labels={level} gives "
+            + some(sorted({"/".join(names[part]) for names in paths.values()}), 4)
+            for level, part in LEVELS.items()
+        )
+        raise UserError(
+            "There are folders inside folders, and either level may be the classes. Choose:\n"
+            + "\n".join(readings)
+        )

@@ -5,33 +5,33 @@ import functools
 import io
 import itertools
 import os
-import unicodedata
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
+from fsl_jax.data.readers.files import FORMATS
+from fsl_jax.data.readers.levels import Levels, Range
 from fsl_jax.errors import UserError
 from fsl_jax.runtime.threads import CORES, map_ahead
 
 MOST_PIXELS = 250_000_000  # the largest phone cameras give 200 million
-FORMATS = {  # Pillow has more, and for some of them it starts other programs
-    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
-    "PNG": (".png",),
-    "WEBP": (".webp",),
-    "TIFF": (".tif", ".tiff"),
-    "BMP": (".bmp",),
-    "GIF": (".gif",),
-    "PPM": (".ppm", ".pgm", ".pbm"),
-    "AVIF": (".avif",),
-    "HEIF": (".heic", ".heif"),
-}
-EXTENSIONS = tuple(itertools.chain(*FORMATS.values()))
-SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+MOST_METADATA_BYTES = 2**28
 PER_TASK = 8  # images that a thread takes at once
 MOST_THREADS = 16
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's name for such a file's layout
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
@@ -44,22 +44,26 @@ class UnreadableImage(UserError):
         self.reason = reason
 
 
-def read_image(source: Source, size: int, enlarge: bool = True) -> np.ndarray:
-    """uint8 [size, size, 3]: the whole picture, squeezed to a square, on white if transparent.
+def read_image(
+    source: Source, size: int, enlarge: bool = True, levels: Levels | None = None
+) -> np.ndarray:
+    """uint8 [size, size, 3]: the whole picture, squeezed to a square.
 
     An array is [H, W] or [H, W, 1 to 4], with integers to 255, uint16, or floats from 0 to 1.
-    Without `enlarge`, a side that is shorter than `size` keeps its length.
+    Without `enlarge`, a side that is shorter than `size` keeps its length. `levels` are those of
+    the picture's set.
     """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     try:
-        if name or isinstance(source, bytes):
-            return _decode(source, size, enlarge)
-        if isinstance(source, Image.Image):
-            return _square(ImageOps.exif_transpose(source), size, enlarge)
-        array = np.asarray(source)
-        if array.shape == (size, size, 3) and array.dtype == np.uint8:
-            return array
-        return _square(_from_array(array), size, enlarge)
+        if getattr(source, "shape", ()) == (size, size, 3) and np.asarray(source).dtype == np.uint8:
+            return np.asarray(source)
+        with _opened(source) as (image, deep):
+            if deep is not None:
+                image = _from_deep(deep, levels or Levels(tuple), image)
+            elif isinstance(image, ImageFile.ImageFile) and image is not source:
+                # A JPEG decodes at down to an eighth. The margin leaves the resize its effect.
+                image.draft(None, (2 * size, 2 * size))
+            return _square(_upright(image), size, enlarge)
     except UnreadableImage as error:
         reason = error.reason
     except Image.DecompressionBombError:
@@ -70,13 +74,13 @@ def read_image(source: Source, size: int, enlarge: bool = True) -> np.ndarray:
 
 
 def read_images(
-    sources: Iterable[Source], size: int, enlarge: bool = True
+    sources: Iterable[Source], size: int, enlarge: bool = True, levels: Levels | None = None
 ) -> Iterator[np.ndarray | UnreadableImage]:
     """Each source's pixels or its error: in order, decoded in parallel, in bounded memory."""
 
     def attempt(source: Source) -> np.ndarray | UnreadableImage:
         try:
-            return read_image(source, size, enlarge)
+            return read_image(source, size, enlarge, levels)
         except UnreadableImage as error:
             return error
 
@@ -86,6 +90,26 @@ def read_images(
         yield from done
 
 
+def levels_of(
+    sources: Callable[[], Iterable[Source]], known: Mapping[str, Range] | None = None
+) -> Levels:
+    """The levels of a set, whose `sources` are gone through only if one has more than 8 bits."""
+
+    def deep_pictures() -> Iterator[np.ndarray]:
+        for source in sources():
+            with contextlib.suppress(Exception), _opened(source) as (_, deep):
+                yield from [] if deep is None else [_colours(deep)]
+
+    return Levels(deep_pictures, known)
+
+
+def shorter_side(source: Source) -> int:
+    """0 if the image cannot be opened, which reading it will report."""
+    with contextlib.suppress(Exception), _opened(source) as (image, _):
+        return min(image.size)
+    return 0
+
+
 @functools.cache
 def _formats() -> list[str]:
     with contextlib.suppress(ImportError):
@@ -93,24 +117,49 @@ def _formats() -> list[str]:
 
         pillow_heif.register_heif_opener()
     Image.init()
-    if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below real photos
+    if Image.MAX_IMAGE_PIXELS:  # Pillow's own limits are below real photos
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+    for limit in ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"):
+        setattr(PngImagePlugin, limit, max(getattr(PngImagePlugin, limit), MOST_METADATA_BYTES))
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def _decode(source: Any, size: int, enlarge: bool) -> np.ndarray:
-    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-        try:
-            image = Image.open(file, formats=_formats())
-        except UnidentifiedImageError:
-            file.seek(0)
-            raise UnreadableImage(_why_no_image(file.read(64))) from None
-        if image.width * image.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        # A JPEG decodes at down to an eighth of its size. The margin leaves the resize its effect.
-        image.draft(None, (2 * size, 2 * size))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _square(image, size, enlarge)
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[tuple[Image.Image, np.ndarray | None]]:
+    """The image, perhaps not decoded yet, and its values if they have more than 8 bits."""
+    if isinstance(source, Image.Image):
+        yield source, _deep_grey(source)
+    elif not isinstance(source, str | os.PathLike | bytes):
+        yield _from_array(np.asarray(source))
+    else:
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+            try:
+                image = Image.open(file, formats=_formats())
+            except UnidentifiedImageError:
+                file.seek(0)
+                raise UnreadableImage(_why_no_image(file.read(64))) from None
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            in_colour = image.tile and DEEP_COLOUR.search(str(image.tile[0].args))
+            yield image, _deep_colour(image, file) if in_colour else _deep_grey(image)
+
+
+def _deep_grey(image: Image.Image) -> np.ndarray | None:
+    return np.asarray(image) if image.mode[0] in "IF" else None
+
+
+def _deep_colour(image: Image.Image, file: IO[bytes]) -> np.ndarray:
+    """Of 16-bit colour Pillow keeps the high bytes. With the byte order reversed, the low ones."""
+
+    def swapped(layout: Any) -> Any:
+        if not isinstance(layout, str):
+            return swapped(layout[0]), *layout[1:]
+        return DEEP_COLOUR.sub(lambda found: found[1] + ("L" if found[2] == "B" else "B"), layout)
+
+    high = np.asarray(image).astype(np.uint16)
+    again = Image.open(file, formats=_formats())
+    again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
+    return high << 8 | np.asarray(again)
 
 
 def _why_no_image(start: bytes) -> str:
@@ -123,29 +172,47 @@ def _why_no_image(start: bytes) -> str:
     return "is damaged, or is not an image"
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _from_array(array: np.ndarray) -> tuple[Image.Image, np.ndarray | None]:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if not (array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4))):
         raise UnreadableImage(f"has shape {array.shape}, not [height, width, channels]")
-    kind, deep = array.dtype.kind, array.dtype.kind == "u" and array.itemsize == 2
-    white = 1 if kind in "fb" else 65_535 if deep else 255
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        return Image.new("1", array.shape[1::-1]), array
+    white = 1 if array.dtype.kind in "fb" else 255
     if not 0 <= array.min() <= array.max() <= white:
         raise UnreadableImage(
             f"has {array.dtype} values from {array.min():g} to {array.max():g}, not 0 to {white}"
         )
     if white != 255:
-        array = np.rint(array * np.float32(255 / white))
-    return Image.fromarray(array.astype(np.uint8, copy=False))
+        array = np.rint(array * np.float32(255))
+    return Image.fromarray(array.astype(np.uint8, copy=False)), None
+
+
+def _colours(values: np.ndarray) -> np.ndarray:
+    """Without the alpha channel, if there is one."""
+    return values[..., :-1] if values.ndim == 3 and values.shape[2] in (2, 4) else values
+
+
+def _from_deep(values: np.ndarray, levels: Levels, original: Image.Image) -> Image.Image:
+    pixels = levels.to_bytes(colours := _colours(values))
+    if colours is not values:
+        pixels = np.dstack([pixels, (values[..., -1] >> 8).astype(np.uint8)])
+    return _upright(Image.fromarray(pixels), original)
+
+
+def _upright(image: Image.Image, tagged: Image.Image | None = None) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on any odd one."""
+    image.load()  # which turns a TIFF, and removes its tag
+    with contextlib.suppress(Exception):
+        return image.transpose(UPRIGHT[(tagged or image).getexif()[ExifTags.Base.Orientation]])
+    return image
 
 
 def _square(image: Image.Image, size: int, enlarge: bool) -> np.ndarray:
-    if image.mode.startswith("I"):  # Pillow's own conversion clips deep images to white
-        image = _from_array(np.asarray(image).clip(0, 65_535).astype(np.uint16))
-    elif image.mode == "F":
-        image = _from_array(np.asarray(image))
     if image.has_transparency_data:
-        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, _ground(layer))
         image.paste(layer, mask=layer)
     if image.mode not in ("RGB", "L"):
         image = image.convert("L" if image.mode == "1" else "RGB")
@@ -153,44 +220,7 @@ def _square(image: Image.Image, size: int, enlarge: bool) -> np.ndarray:
     return np.asarray(image.resize(shape, Image.Resampling.BICUBIC).convert("RGB"))
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
-
-
-def is_stray(name: str) -> bool:
-    """Whether a system, and not the user, put this file or folder there."""
-    return name.startswith(".") or name in SYSTEM_FOLDERS
-
-
-def class_name(name: str) -> str:
-    """Valid text, spelled the same on every system: macOS stores accents apart from letters."""
-    valid = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return unicodedata.normalize("NFC", valid)
-
-
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder and the names of its files, sorted, parents first. It follows links."""
-    if (real := folder.resolve()) in above:
-        return
-    with os.scandir(folder) as listing:
-        entries = sorted((e.name, e.is_dir()) for e in listing if not is_stray(e.name))
-    yield folder, [name for name, is_folder in entries if not is_folder]
-    for name, is_folder in entries:
-        if is_folder:
-            yield from walk(folder / name, (*above, real))
-
-
-def find_images(folder: str | Path) -> list[Path]:
-    """The image files at any depth, sorted."""
-    if not Path(folder).is_dir():
-        raise UserError(f"There is no folder {Path(folder).resolve()}.")
-    return sorted(at / name for at, names in walk(Path(folder)) for name in filter(is_image, names))
-
-
-def find_classes(folder: str | Path) -> dict[str, list[Path]]:
-    """Each subfolder's name -> its images at any depth. Images in `folder` itself have no class."""
-    classes: dict[str, list[Path]] = {}
-    for path in find_images(folder):
-        if len(parts := path.relative_to(folder).parts) > 1:
-            classes.setdefault(class_name(parts[0]), []).append(path)
-    return dict(sorted(classes.items()))
+def _ground(layer: Image.Image) -> str:
+    """White, unless most of what is drawn would vanish on it."""
+    drawn = layer.convert("L").histogram(layer.getchannel("A"))
+    return "dimgray" if sum(drawn[224:]) > 0.75 * sum(drawn) else "white"

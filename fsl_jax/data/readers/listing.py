@@ -2,18 +2,15 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fsl_jax.data.readers.images import is_image, walk
-from fsl_jax.errors import UserError
+from fsl_jax.data.readers.files import is_image, walk
+from fsl_jax.data.readers.names import splits_among
+from fsl_jax.errors import UserError, some
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training", "base", "meta-train"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "meta-val"), "val"),
-    **dict.fromkeys(("test", "testing", "novel", "meta-test"), "test"),
-}
 UNSPLIT = ""  # the key of classes that come with no split
 
 
@@ -36,6 +33,9 @@ class Listing:
     splits: dict[str, Classes]
     notes: list[str] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)  # images that cannot be had
+    tables: list[Path] = dataclasses.field(default_factory=list)  # that gave labels or splits
+    root: Path | None = None  # where the paths in notes start
+    flawed: bool = False  # as `Dataset.flawed`
 
 
 class Found(NamedTuple):
@@ -76,9 +76,57 @@ class Tree:
                 holding |= {folder, folder.parent}
         return holding
 
+    @functools.cached_property
+    def stems(self) -> set[str]:
+        """The images' names, without their extensions."""
+        names = (name for names in self.files.values() for name in filter(is_image, names))
+        return {name.rpartition(".")[0] for name in names}
 
-def split_of(name: str) -> str | None:
-    return SPLIT_NAMES.get(name.strip().lower().replace("_", "-"))
+    def holding_images(self, folder: Path) -> list[Path]:
+        return [child for child in self.children[folder] if child in self.with_images]
+
+    @functools.cached_property
+    def splits(self) -> dict[Path, str]:
+        """The folders that are a split, with that split."""
+        splits: dict[Path, str] = {}
+        for folder in self.files:
+            names = [child.name for child in self.holding_images(folder)]
+            flat = [name for name in names if not self.holding_images(folder / name)]
+            splits |= {folder / name: split for name, split in splits_among(names, flat).items()}
+        return splits
+
+    def split_above(self, path: Path) -> str:
+        """The split of the nearest such folder that holds `path`."""
+        return next((self.splits[above] for above in path.parents if above in self.splits), UNSPLIT)
+
+    def name(self, path: Path | str) -> str:
+        """As notes call a file. They are saved with results, so the path starts at the root."""
+        return str(path).removeprefix(f"{self.root}/")
+
+
+def tells(telltale: str, name: str) -> bool:
+    """Whether a path has a dataset's `telltale` pattern, with only its letters and digits kept."""
+    return bool(telltale and re.search(telltale, re.sub(r"[^a-z\d/]", "", name.lower())))
+
+
+def choose(tree: Tree, finds: Iterable[Found], telltale: str) -> Found | None:
+    """Take the one named like the dataset, then the nearest, then the form that comes first."""
+    ranked: dict[tuple[bool, int, int], list[Found]] = {}
+    forms: dict[str, int] = {}
+    for found in finds:
+        place = found.place.relative_to(tree.root)
+        depth = len(place.parts) - (found.place not in tree.files)
+        order = forms.setdefault(found.form, len(forms))
+        ranked.setdefault((not tells(telltale, place.as_posix()), depth, order), []).append(found)
+    if not ranked:
+        return None
+    best, *equals = ranked[min(ranked)]
+    if equals:
+        raise UserError(
+            f"There are several datasets: {some(found.place for found in (best, *equals))}. "
+            "Give a folder that holds just one."
+        )
+    return best
 
 
 def one_per_split(pairs: Iterable[tuple[str, Path]]) -> dict[str, Path]:

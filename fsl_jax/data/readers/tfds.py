@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fsl_jax.data.readers.listing import UNSPLIT, Classes, Found, Listing, Row, Tree, pool, split_of
+from fsl_jax.data.readers.listing import UNSPLIT, Classes, Found, Listing, Row, Tree, pool
+from fsl_jax.data.readers.names import split_of
 from fsl_jax.errors import UserError, some
 from fsl_jax.runtime.console import progress
 

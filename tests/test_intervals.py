@@ -1,0 +1,51 @@
+"""Simulated tests, whose true accuracy is known, fall within their intervals."""
+
+import numpy as np
+import pytest
+
+from fsl_jax.data.sampling import Task
+from fsl_jax.evaluation.intervals import Tally, mean_and_interval
+
+WAYS, WIDTH = 5, 12
+CENTRES = np.random.default_rng(0).normal(0, 0.4, (10, WIDTH))
+
+
+def simulated(rng, classes, per_class, shots, episodes):
+    """Nearest means on Gaussian classes: the outcomes on all of the features, and on half."""
+    features = rng.normal(np.repeat(CENTRES[:classes], per_class, 0)).astype("f")
+    task, labels = Task(WAYS, shots, 15), np.arange(WAYS * 15) // 15
+    chosen = rng.random((episodes, classes)).argsort()[:, :WAYS, None]
+    rows = chosen * per_class + rng.random((episodes, WAYS, per_class)).argsort()[..., : shots + 15]
+    support, query = rows[..., :shots], rows[..., shots:].reshape(episodes, -1)
+    for x in (features, features[:, : WIDTH // 2]):
+        means = x[support].mean(2).swapaxes(1, 2)
+        guess = (x[query] @ means - (means**2).sum(1, keepdims=True) / 2).argmax(2)
+        tally = Tally(task, np.full(classes, per_class))
+        tally.add(np.hstack([support.reshape(episodes, -1), query]), guess == labels)
+        yield tally.outcome()
+
+
+def coverage(summaries):
+    """Of the mean over all draws of the images: by the papers' interval, and by the wider one."""
+    means, *halves = np.transpose(summaries)
+    return [np.mean(abs(means - means.mean()) < half) for half in halves]
+
+
+@pytest.mark.parametrize(
+    ("classes", "per_class", "shots", "episodes"),
+    [(5, 20, 1, 300), (5, 20, 5, 300), (10, 60, 5, 200), (5, 20, 1, 20)],
+)
+def test_the_interval_covers_other_draws_of_the_images(classes, per_class, shots, episodes):
+    rng = np.random.default_rng(1)
+    draws = [list(simulated(rng, classes, per_class, shots, episodes)) for _ in range(250)]
+    for summaries in ([a.summary() for a, _ in draws], [a.minus(b).summary() for a, b in draws]):
+        papers, ours = coverage(summaries)
+        assert papers < 0.9 <= ours
+        means, _, halves = np.transpose(summaries)
+        assert halves.mean() < 1.4 * 1.96 * means.std()  # and is not needlessly wide
+
+
+def test_the_papers_interval_covers_the_mean_of_the_episodes_95_times_in_100():
+    samples = np.random.default_rng(0).normal(60, 10, (2000, 200))
+    covered = [abs(mean - 60) < half for mean, half in map(mean_and_interval, samples)]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
