@@ -72,7 +72,8 @@ def png_of_deep_colour(values):
             struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
         )
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    kind = 2 if values.shape[2] == 3 else 4
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, kind, 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     parts = header, b"IDAT" + zlib.compress(rows), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts))
@@ -88,6 +89,8 @@ def png_of_deep_colour(values):
         lambda x: encode(np.float32(x[..., 0] / 256), "TIFF"),
         lambda x: encode(np.float32(x[..., 0] * 4095), "TIFF"),
         lambda x: png_of_deep_colour(x * 4095),
+        lambda x: png_of_deep_colour(np.dstack([x[..., 0] * 4095, np.full((32, 32), 65_535)])),
+        lambda x: b"P6 32 32 65535\n" + (x * 4095).astype(">u2").tobytes(),
         lambda x: np.uint16(x * 1023),
     ],
 )
@@ -98,10 +101,10 @@ def test_a_deep_set_fills_the_range_and_a_dim_picture_in_it_stays_dim(stored):
     assert read_image(sources[0], 32).max() > 30  # alone, it has a range of its own
 
 
-@pytest.mark.parametrize("offset", [-600, 29_000])
-def test_values_far_from_zero_and_a_hot_pixel_leave_the_contrast(offset):
+@pytest.mark.parametrize(("offset", "marker"), [(-600, 65_535), (29_000, 65_535), (0, -9999)])
+def test_values_far_from_zero_and_markers_leave_the_contrast(offset, marker):
     values = PICTURE[..., 0].astype(np.int32) * 4 + offset
-    values[0, 0] = 65_535
+    values[:, 0] = marker
     pixels = read_image(encode(values, "TIFF"), 32)[:, 5, 0]
     assert np.ptp(pixels) > 190 and (np.diff(pixels.astype(int)) > 0).all()
 
@@ -109,6 +112,7 @@ def test_values_far_from_zero_and_a_hot_pixel_leave_the_contrast(offset):
 def test_white_shapes_on_a_transparent_ground_stay_visible():
     icon = Image.new("RGBA", (32, 32), (255, 255, 255, 0))
     ImageDraw.Draw(icon).rectangle((8, 8, 23, 23), "white")
+    ImageDraw.Draw(icon).rectangle((1, 25, 30, 30), "red")
     for source in (icon, icon.convert("LA")):
         pixels = read_image(encode(source), 32)
         assert pixels[16, 16].min() == 255 and pixels[0, 0].max() < 128

@@ -64,6 +64,21 @@ def in_json(form):
     return writer
 
 
+def in_coco(root):
+    rows = lay_out(root, "loc{half}/{id}.png")
+    content = {
+        "images": [{"id": row["id"], "file_name": row["path"]} for row in rows],
+        "annotations": [{"image_id": row["id"], "category_id": row["kind"]} for row in rows * 2],
+        "categories": [{"id": kind, "name": name} for kind, name in enumerate(NAMES)],
+    }
+    write(root / "annotations.json", json.dumps(content))
+
+
+def with_test_table(name, content):
+    train = tabled("train/{id}.png", "train.csv", "id,site,label", "{file},S,{name}", "test/t.png")
+    return lambda root: (train(root), write(root / name, content))
+
+
 def easyfsl(rows):
     names = sorted({row["name"] for row in rows})
     return {"class_names": names, "class_roots": [f"./data/own/images/{name}" for name in names]}
@@ -97,7 +112,9 @@ UNSPLIT = {
     ),
     "suffixed": tabled("train_images/{id}.png", "train.csv", "image_id,breed,age", "{id},{name},3"),
     "days": tabled("day {i}/{id}.PNG", "labels.csv", ",filepath,label", "{id},{path},{name}"),
-    "a-table-a-day": tabled("2020-01-0{i}/{kind}.png", "2020-01-0{i}/a.tsv", "", "{file}\t{name}"),
+    "a-table-a-day": tabled(
+        "2020-01-0{i}/{kind}.png", "2020-01-0{i}/labels.tsv", "", "{file}\t{name}"
+    ),
     "hugging-face": tabled(
         "train/{id}.png", "train/metadata.jsonl", "", '{{"file_name": "{file}", "label": "{name}"}}'
     ),
@@ -106,6 +123,20 @@ UNSPLIT = {
     "sizes": tabled("{name}/{i}.png", "sizes.csv", "file,width,height", "{path},8,{id}"),
     "predictions": tabled("{name}/{i}.png", "p.csv", "path,label,probability", "{path},ant,1"),
     "submission": tabled("{name}/{id}.png", "sample_submission.csv", "id,label", "{file},0"),
+    "cub": tabled("images/{name}/{i}.png", "images.txt", "", "{id} {name}/{file}"),
+    "checksums": tabled("{name}/{i}.png", "md5.txt", "", "ab{id}  {path}"),
+    "only-splits": tabled("{name}/{i}.png", "a.csv", "file,split", "{path},{part}"),
+    "numbers-in-text": tabled("day{i}/{id}.png", "labels.txt", "", "{id} {name}"),
+    "ham": tabled("HAM_part_{half}/x{id}.png", "a.csv", "image_id,dx,sex", "x{id},{name},s{half}"),
+    "guessed": tabled("2021-01-0{i} zoo/{id}.png", "a.csv", "file,what", "{file},{name}"),
+    "coco": in_coco,
+    "test-without-labels": with_test_table("test.csv", "id,site\nt.png,S"),
+    "test-withheld": with_test_table("test/metadata.csv", "file_name,label\nt.png,-1"),
+    "eval-inside": lambda root: (
+        [lay_out(root, "{name}/{part}/{i}.png")]
+        + [p.rename(p.with_name("eval")) for p in root.glob("*/test")]
+    ),
+    "outings-inside": in_folders("{name}/2021-0{kind}-1{half} zoo/{i}.png"),
     "splits-inside": in_folders("{name}/{part}/{i}.png"),
     "one-split-inside": in_folders("{name}/train/{i}.png"),
     "years-inside": in_folders("{name}/202{half}/{i}.png"),
@@ -133,6 +164,11 @@ SPLIT_BY_IMAGE = {
         "{part}/{id}.png", "{part}/metadata.csv", "file_name,label", "{file},{name}"
     ),
     "prefixed": in_folders("seg_{part}/{name}/{i}.png"),
+    "eval": lambda root: [
+        in_folders("{part}/{name}/{i}.png")(root),
+        (root / "test").rename(root / "eval"),
+        (root / "valid").rename(root / "dev"),
+    ],
     "with-unsorted": in_folders("{part}/{name}/{i}.png", "test/unlabeled/0.png"),
 }
 
@@ -179,7 +215,7 @@ def test_a_split_of_the_images_is_refused_with_advice_that_works(root, layout):
         (in_folders("site {half}/{name}/{i}.png"), "either level", 1),
         (in_folders("{name}/batch {half}/{i}.png"), "either level", 0),
         (tabled("{name}/{i}.png", "a b.csv", "file,who", "{path},x{half}"), "column 'who'", 1),
-        (tabled("day {i}/{id}.png", "a b.csv", "file,what", "{file},{name}"), "column 'what'", 0),
+        (tabled("by {half}/{id}.png", "a b.csv", "file,what", "{file},{name}"), "column 'what'", 0),
         (tabled("{name}/{i}.png", "a.csv", "file,a,b", "{path},x{i},3"), "which column", 0),
         (in_folders("{name}/{i}.png", "labels.xlsx"), "CSV UTF-8", 0),
     ],
@@ -260,6 +296,26 @@ def test_one_class_spelt_in_two_ways_is_refused(root, names):
 )
 def test_classes_that_only_look_like_something_else(root, names):
     assert sorted(pooled(load(stored.class_folders(root, noise(names))))) == sorted(names)
+
+
+def test_two_unsorted_splits_do_not_make_a_class(root):
+    lay_out(root, "train/{name}/{i}.png")
+    stored.class_folders(root, noise(["val/images", "test/images"]))
+    assert pooled(load(root, resplit=True)) == RIGHT
+
+
+def test_folders_by_day_never_stand_in_for_a_table_that_is_not_understood(root):
+    tabled("2024-01-0{i}/{id}.png", "a.txt", "", "{path} {kind} 0.{id}")(root)
+    with pytest.raises(UserError, match="which column is the class") as error:
+        load(root)
+    assert not advised(error)
+
+
+def test_predict_does_not_take_sites_for_classes(root):
+    lay_out(root, "site{half}/{name}/{i}.png")
+    with pytest.raises(UserError, match="either level") as error:
+        examples(root)
+    assert examples(root, **advised(error)[1]) == RIGHT
 
 
 def test_splits_alone_are_no_classes(root):

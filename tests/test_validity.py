@@ -1,5 +1,6 @@
 """A figure is of the classes, the code and the weights that the user meant, or says otherwise."""
 
+import dataclasses
 import importlib
 import os
 import shutil
@@ -22,17 +23,21 @@ from fsl_jax.workdir import Workdir
 
 UNTRAINED = TINY | {"pretrain.steps": 0, "train.steps": 0, "data.image_size": 8}
 HEAD = '''
+import functools
 import jax.numpy as jnp
 import helper
 from fsl_jax.heads.protonet import ProtoNet
 
 SCALE = 2.0
+CALLS, SHIFT = [], jnp.zeros(1)
+STEPS = {"last": functools.partial(helper.finish)}
 
 class Mine(ProtoNet):
     def __call__(self, state, query, training=None):
         """Scaled."""
         scores = super().__call__(state, query)
-        return scores._replace(logits=helper.finish(SCALE * scores.logits))
+        CALLS.append(1)
+        return scores._replace(logits=STEPS["last"](SCALE * scores.logits + SHIFT))
 
 class Other(Mine):
     size: int = 1
@@ -69,6 +74,11 @@ def test_other_classes_are_all_tested_and_the_runs_own_keep_their_split(original
 
     photos(tmp_path / "other/test", "b")
     assert len(tested(tmp_path / "other")) == len(tested(tmp_path / "other/test")) == 20
+    (tmp_path / "other/test").rename(tmp_path / "other/train")
+    stored.class_folders(tmp_path / "other/test", noise([f"c{n}" for n in range(20)], 3))
+    own = dataclasses.replace(network.settings.data, labels="mine.csv", resplit=True)
+    other = dataclasses.replace(own, path=str(tmp_path / "other"))
+    assert len(datasets.load_to_test(other, own, ["a"]).splits["test"].classes) == 20
     moved = shutil.copytree(original / "photos", tmp_path / "moved")
     (moved / "a00/0.png").unlink()
     assert tested(moved) == tested(original / "photos")
@@ -151,6 +161,7 @@ def write_head(tmp_path, monkeypatch):
         ("SCALE *", "-SCALE *", True),
         ("2.0", "-20.0", True),
         ("x + 0", "-x", True),
+        ("zeros(1)", "ones(1)", True),
         ('Scaled."""', 'Larger."""  # than before', False),
         ("int = 1", "int = 22", False),
     ],
@@ -167,7 +178,7 @@ def test_an_edited_head_gives_no_old_figures_and_nan_gives_none(original, write_
         config = configured(str(original / "photos"), **{"head.name": "mine:Mine"})
         return experiment.run(config, tmp_path / name)
 
-    run("first")
+    assert run("first") == run("first")
     write_head("x + 0", "x * float('nan')")
     with pytest.raises(UserError, match="the code of mine:Mine has changed"):
         run("first")

@@ -6,6 +6,7 @@ definitions in the same file, comments and layout do not count.
 
 import ast
 import contextlib
+import importlib.util
 import inspect
 import sys
 import sysconfig
@@ -14,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
@@ -44,53 +44,73 @@ def edited(recorded: Mapping[str, str], config: ConfigDict) -> list[str]:
     ]
 
 
-def _code(thing: Any, package: str, seen: set[int]) -> Iterator[str]:
+def _code(thing: Any, package: str, seen: set[Any]) -> Iterator[str]:
+    """Of a class or a function."""
     thing = inspect.unwrap(thing)
     module = sys.modules.get(getattr(thing, "__module__", ""))
     if id(thing) in seen or not module or not _is_users(module, package):
         return
     seen.add(id(thing))
-    if not (inspect.isclass(thing) or inspect.isfunction(thing)):
-        yield from _code(type(thing), package, seen)
-        return
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
     except (OSError, TypeError, SyntaxError):  # of a notebook's class, only the methods are kept
         methods = filter(callable, vars(thing).values()) if inspect.isclass(thing) else ()
         yield from (line for method in methods for line in _code(method, package, seen))
         return
+    yield from _with_what_it_names(tree, module, package, seen)
+
+
+def _with_what_it_names(
+    tree: ast.AST, module: ModuleType, package: str, seen: set[Any]
+) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             node.body = node.body[1:] or [ast.Pass()]
     yield ast.unparse(tree)
-    for name in dict.fromkeys(map(ast.unparse, _references(tree))):
-        value = _looked_up(name, module, package)
-        if callable(value):
-            yield from _code(value, package, seen)
-        elif _is_constant(value):
-            yield f"{name} = {value.tolist() if hasattr(value, 'tolist') else value!r}"
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name | ast.Attribute):
+            *owners, name = ast.unparse(node).split(".")
+            home: Any = module
+            for owner in owners:
+                home = vars(home).get(owner) if isinstance(home, ModuleType) else None
+            if isinstance(home, ModuleType) and _is_users(home, package) and name in vars(home):
+                yield from _global(home, name, package, seen)
 
 
-def _references(tree: ast.AST) -> Iterator[ast.AST]:
-    return (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
+def _global(module: ModuleType, name: str, package: str, seen: set[Any]) -> Iterator[str]:
+    """A plain value stands for itself. For any other, which use may change, its assignment does."""
+    if (module.__name__, name) in seen:
+        return
+    seen.add((module.__name__, name))
+    if type(value := vars(module)[name]) in (bool, int, float, str):
+        yield f"{name} = {value!r}"
+        return
+    if callable(value):
+        yield from _code(value, package, seen)
+    for statement in _statements(module):
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = getattr(statement, "targets", None) or [statement.target]  # type: ignore[union-attr]
+            if any(getattr(node, "id", "") == name for t in targets for node in ast.walk(t)):
+                yield from _with_what_it_names(statement, module, package, seen)
+        elif isinstance(statement, ast.ImportFrom):
+            relative = "." * statement.level + (statement.module or "")
+            home = sys.modules.get(importlib.util.resolve_name(relative, module.__package__))
+            for alias in (
+                alias for alias in statement.names if (alias.asname or alias.name) == name
+            ):
+                if home and _is_users(home, package):
+                    yield from _global(home, alias.name, package, seen)
+                elif alias.asname:
+                    yield f"{name} = {alias.name}"
 
 
-def _looked_up(name: str, module: ModuleType, package: str) -> Any:
-    """What a dotted name means in a module, as long as it stays within the user's modules."""
-    value: Any = module
-    for part in name.split("."):
-        if not (isinstance(value, ModuleType) and _is_users(value, package)):
-            return None
-        value = vars(value).get(part)
-    return value
+def _statements(module: ModuleType) -> list[ast.stmt]:
+    try:
+        return ast.parse(inspect.getsource(module)).body
+    except (OSError, TypeError, SyntaxError):  # a notebook has no file
+        return []
 
 
 def _is_users(module: ModuleType, package: str) -> bool:
     top, file = module.__name__.partition(".")[0], getattr(module, "__file__", None)
     return top != "fsl_jax" and (top == package or bool(file and not file.startswith(LIBRARIES)))
-
-
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return all(map(_is_constant, value.items() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float) or 0 < np.size(getattr(value, "flat", ())) <= 1000

@@ -1,6 +1,7 @@
 """Name and path -> a dataset. docs/data.md lists the forms that are recognised."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import itertools
 import os
@@ -9,7 +10,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fsl_jax.data import cache, splitting
-from fsl_jax.data.readers import archives, arrays, download, folders, glyphs, labelled, lists, tfds
+from fsl_jax.data.readers import (
+    archives,
+    arrays,
+    download,
+    folders,
+    glyphs,
+    labelled,
+    lists,
+    tfds,
+    unused,
+)
 from fsl_jax.data.readers.files import EXTENSIONS, TABLES, count_unread
 from fsl_jax.data.readers.index import Index
 from fsl_jax.data.readers.listing import Found, Listing, Row, Tree, check_download, choose, tells
@@ -50,8 +61,8 @@ def load(data: DataSettings, to_test: bool = False) -> Dataset:
             if not listing.faults or data.skip_unreadable:
                 splitting.assign(listing, data, to_test)
         except UserError as error:
-            raise UserError(" ".join([str(error), *labelled.unused(files, listing)])) from None
-        listing.notes += labelled.unused(files, listing)
+            raise UserError(" ".join([str(error), *unused.notes(files, listing)])) from None
+        listing.notes += unused.notes(files, listing)
         return listing
 
     table = _states(labelled.locate(data.labels, path), None) if data.labels else ()
@@ -64,7 +75,21 @@ def load_to_test(
     """The data on which to test a model. If it is what that trained on, it is split as it was."""
     if data.name == trained_on.name and located(data)["path"] == trained_on.path:
         return load(data)
-    dataset = load(data, to_test=True)
+    # How the run's own files were read says nothing about others.
+    table = labelled.locate(data.labels, Path(data.path).expanduser())
+    is_there = table.is_file() and table.is_relative_to(Path(data.path).expanduser())
+    inherited = data.labels == trained_on.labels and not is_there
+    other = dataclasses.replace(
+        data,
+        labels="" if inherited else data.labels,
+        resplit=data.resplit and not trained_on.resplit,
+    )
+    try:
+        dataset = load(other, to_test=True)
+    except UserError:
+        if not inherited or not table.is_file():
+            raise
+        dataset = load(data, to_test=True)  # the run's own files, which need its table
     classes = {name for split in dataset.splits.values() for name in split.classes}
     if set(training_classes) < classes and not DATASETS[data.name].benchmark:
         with contextlib.suppress(UserError):

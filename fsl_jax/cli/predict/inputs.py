@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from fsl_jax.data.readers import files, labelled
+from fsl_jax.data.readers import files, labelled, unused
 from fsl_jax.data.readers.listing import UNSPLIT, Tree, pool
 from fsl_jax.errors import UserError, some
 
@@ -38,7 +38,7 @@ def support(folder: Path, labels: str) -> tuple[dict[str, list[Path]], list[str]
         classes = every  # these are splits of the classes, so none holds the queries
     listing.splits = {UNSPLIT: classes}
     paths = {name: [Path(str(file)) for file in classes[name]] for name in sorted(classes)}
-    return paths, listing.notes + labelled.unused(tree, listing)
+    return paths, listing.notes + unused.notes(tree, listing)
 
 
 def queries(query: Path) -> tuple[list[Path], list[str]]:

@@ -43,8 +43,13 @@ def _cells(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     if separator == " ":  # a path may have spaces of its own
         for number, line in enumerate(text.splitlines(), 1):
             found = PATH_THEN_LABEL.fullmatch(line)
-            if cells := list(found.groups()) if found else line.strip().rsplit(maxsplit=1):
-                yield number, cells
+            # A class may have spaces too. Numbers after it are further columns.
+            first, rest = found.groups() if found else [*line.split(maxsplit=1), "", ""][:2]
+            if first:
+                yield (
+                    number,
+                    [first, *filter(None, re.split(r"\s+(?=-?\d[\d.]*(?:\s|$))", rest.strip()))],
+                )
         return
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for cells in reader:
@@ -61,6 +66,13 @@ def _json_rows(path: Path, text: str) -> list[Any]:
         records = [record for record in content if isinstance(record, dict)]
         header = list(dict.fromkeys(key for record in records for key in record))
         return [header, *([_cell(record.get(key)) for key in header] for record in records)]
+    if not isinstance(content, dict):
+        return []
+    if {"images", "annotations", "categories"} <= content.keys():  # COCO's
+        files = {image["id"]: image["file_name"] for image in content["images"]}
+        names = {category["id"]: category["name"] for category in content["categories"]}
+        found = ((files[a["image_id"]], names[a["category_id"]]) for a in content["annotations"])
+        return [("file", "label"), *dict.fromkeys(found)]
     if "class_roots" in content:  # EasyFSL's
         return [
             ("folder", "class"),
@@ -71,8 +83,11 @@ def _json_rows(path: Path, text: str) -> list[Any]:
         labels = [names[n] for n in numbers] if max(numbers) < len(names) else numbers
         return [("file", "label"), *zip(content["image_names"], labels, strict=True)]
     pairs = [(key, value) for key, value in content.items() if isinstance(value, str | int)]
-    return [("file", "label"), *pairs] if len(pairs) == len(content) else []
+    return pairs if len(pairs) == len(content) else []
 
 
 def _cell(value: Any) -> Any:
-    return "" if value is None else value
+    """Boxes and the like are no class. A list of one class is."""
+    if isinstance(value, list) and len(value) == 1:
+        return _cell(value[0])
+    return value if isinstance(value, str | int | float) else ""

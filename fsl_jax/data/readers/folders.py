@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fsl_jax.data.readers.listing import UNSPLIT, Classes, Found, Listing, Tree, one_per_split
-from fsl_jax.data.readers.names import DATE, class_name, split_of
+from fsl_jax.data.readers.names import CONTAINERS, DATE, are_containers, class_name, split_of
 from fsl_jax.errors import UserError, some
 
 OMNIGLOT_PART = re.compile(r"images_(background|evaluation)\w*")
@@ -39,14 +39,17 @@ def find_class_folders(
     """Classes with no split. A benchmark's are known by their `standard` names."""
     homes = [f for f, below in tree.children.items() if any(c.name in standard for c in below)]
     # Examples may be of a single class, which is added to a classifier.
-    for home in homes or [tree.root if usual == "outer" else _unwrapped(tree, tree.root)]:
+    for home in homes or [_unwrapped(tree, tree.root, CONTAINERS if usual == "outer" else ())]:
         if any(child not in tree.splits for child in tree.holding_images(home)):
             read = functools.partial(_read, tree, {UNSPLIT: home}, level, usual)
             yield Found(home, "class folders", read)
 
 
-def _unwrapped(tree: Tree, home: Path) -> Path:
-    while len(below := tree.holding_images(home)) == 1:
+def _unwrapped(tree: Tree, home: Path, only: Collection[str] = ()) -> Path:
+    """Go down through folders that are alone; if `only` has names, through none but those."""
+    while len(below := tree.holding_images(home)) == 1 and (
+        not only or below[0].name.lower() in only
+    ):
         home = below[0]
     return home
 
@@ -66,9 +69,9 @@ def _read_splits(tree: Tree, parts: list[tuple[str, Path]], level: str, usual: s
         home = _unwrapped(tree, folder)
         homes[split] = home if tree.holding_images(home) else home.parent  # it has one class
     listing = _read(tree, homes, level, usual)
+    among_others = {name for own in listing.splits.values() if len(own) > 1 for name in own}
     for split, classes in list(listing.splits.items()):
-        elsewhere = {name for s, others in listing.splits.items() if s != split for name in others}
-        if len(classes) == 1 and classes.keys().isdisjoint(elsewhere):
+        if among_others and classes.keys().isdisjoint(among_others):
             del listing.splits[split]  # such as test/images/, which are not sorted
     return listing
 
@@ -127,8 +130,8 @@ def _refuse_two_readings(paths: Paths, usual: str) -> None:
     repeats = collections.Counter(names[-1] for names in nested)
     repeated = [n for n in nested if repeats[n[-1]] > 1 and not COUNTED_CLASS.fullmatch(n[-1])]
     repeating = len(repeats) > 1 and 2 * len(repeated) > len(set(paths.values()))
-    by_date = len(repeats) > 1 and all(DATE.fullmatch(names[0]) for names in paths.values())
-    if by_date if usual == "outer" else repeating:
+    in_batches = len(repeats) > 1 and are_containers([names[0] for names in paths.values()])
+    if in_batches if usual == "outer" else repeating:
         readings = (
             f"  --config.data.labels={level} gives "
             + some(sorted({"/".join(names[part]) for names in paths.values()}), 4)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageFilter, PngImagePlugin, UnidentifiedImageError
 
 from fsl_jax.data.readers.files import FORMATS
 from fsl_jax.data.readers.levels import Levels, Range
@@ -140,26 +140,36 @@ def _opened(source: Any) -> Iterator[tuple[Image.Image, np.ndarray | None]]:
                 raise UnreadableImage(_why_no_image(file.read(64))) from None
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            in_colour = image.tile and DEEP_COLOUR.search(str(image.tile[0].args))
-            yield image, _deep_colour(image, file) if in_colour else _deep_grey(image)
+            yield image, _deep_grey(image) if image.mode[:3] != "RGB" else _deep_colour(image, file)
 
 
 def _deep_grey(image: Image.Image) -> np.ndarray | None:
     return np.asarray(image) if image.mode[0] in "IF" else None
 
 
-def _deep_colour(image: Image.Image, file: IO[bytes]) -> np.ndarray:
+def _deep_colour(image: ImageFile.ImageFile, file: IO[bytes]) -> np.ndarray | None:
     """Of 16-bit colour Pillow keeps the high bytes. With the byte order reversed, the low ones."""
+
+    def decoded(tiles: list[Any]) -> np.ndarray:
+        again = Image.open(file, formats=_formats())
+        again.tile = tiles
+        return np.asarray(again)
 
     def swapped(layout: Any) -> Any:
         if not isinstance(layout, str):
             return swapped(layout[0]), *layout[1:]
         return DEEP_COLOUR.sub(lambda found: found[1] + ("L" if found[2] == "B" else "B"), layout)
 
-    high = np.asarray(image).astype(np.uint16)
-    again = Image.open(file, formats=_formats())
-    again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
-    return high << 8 | np.asarray(again)
+    tiles, layout = list(image.tile), image.tile and image.tile[0].args
+    if layout == "LA;16B":  # four bytes, which Pillow can also take as they are
+        return decoded([tiles[0]._replace(args="RGBA")]).view(">u2").astype(np.uint16)
+    if layout == ("RGB", 65_535) and tiles[0].codec_name == "ppm":
+        tiles = [tiles[0]._replace(codec_name="raw", args=(layout := "RGB;16B"))]
+    if not DEEP_COLOUR.search(str(layout)):
+        return None
+    low = decoded([tile._replace(args=swapped(tile.args)) for tile in tiles])
+    image.tile = tiles  # loading it takes off a TIFF's orientation, which has been applied
+    return np.asarray(image).astype(np.uint16) << 8 | low
 
 
 def _why_no_image(start: bytes) -> str:
@@ -221,6 +231,10 @@ def _square(image: Image.Image, size: int, enlarge: bool) -> np.ndarray:
 
 
 def _ground(layer: Image.Image) -> str:
-    """White, unless most of what is drawn would vanish on it."""
-    drawn = layer.convert("L").histogram(layer.getchannel("A"))
-    return "dimgray" if sum(drawn[224:]) > 0.75 * sum(drawn) else "white"
+    """White, unless a good part of what is drawn, and of its outline, would vanish on it."""
+    small = layer.reduce(max(min(layer.size) // 128, 1))
+    alpha, is_white = small.getchannel("A"), np.asarray(small.convert("L")) >= 224
+    drawn = np.asarray(alpha) > alpha.getextrema()[1] / 2  # type: ignore[operator]
+    outline = drawn & ~np.asarray(Image.fromarray(drawn).filter(ImageFilter.MinFilter(3)))
+    lost = (4 * (is_white & part).sum() > part.sum() for part in (drawn, outline))
+    return "dimgray" if all(lost) else "white"

@@ -2,23 +2,27 @@
 
 import contextlib
 import functools
-import re
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from fsl_jax.data.readers import folders, lists
-from fsl_jax.data.readers.files import OTHER_TABLES, count_unread, is_image
+from fsl_jax.data.readers import cells, folders, lists
+from fsl_jax.data.readers.files import OTHER_TABLES
 from fsl_jax.data.readers.index import Index
 from fsl_jax.data.readers.listing import UNSPLIT, Found, Listing, Tree, choose, pool, tells
-from fsl_jax.data.readers.names import UNSORTED, check_spelling, loose, split_in
-from fsl_jax.data.readers.tables import Table, Unclear
+from fsl_jax.data.readers.names import (
+    MEANT_AS_LABELS,
+    UNSORTED,
+    are_containers,
+    check_spelling,
+    loose,
+)
+from fsl_jax.data.readers.tables import Table, Unclear, interpret
 from fsl_jax.errors import UserError, some
 
 FOLDER_CHOICES = ("folders", *folders.LEVELS)  # `data.labels` is one of these, a table, or empty
 BY_FOLDERS = "--config.data.labels=folders"
 PREDICTIONS = b"path,label,probability"  # how our own output starts
-MEANT_AS_LABELS = re.compile(r"label|class|annot|truth|train", re.IGNORECASE)
 
 
 def find(
@@ -64,15 +68,14 @@ def locate(labels: str, root: Path) -> Path:
 
 
 def _read_named(labels: str, index: Index) -> Listing:
-    in_archives = (f / labels for f in index.tree.children[index.tree.root])
-    if not (
-        path := next(filter(Path.is_file, (locate(labels, index.tree.root), *in_archives)), None)
-    ):
+    root = index.tree.root
+    places = locate(labels, root), *(archive / labels for archive in index.tree.children[root])
+    if not (path := next(filter(Path.is_file, places), None)):
         raise UserError(
             f"data.labels is {labels!r}, and there is no such file. Name a table, or choose from: "
             f"{', '.join(FOLDER_CHOICES)}."
         )
-    if not (table := lists.read_table(path, index)):
+    if not (table := interpret(path, cells.read(path, index.names_an_image), index)):
         raise UserError(f"{path} has no column of the images in {index.tree.root} with a class.")
     listing = lists.of_tables([table], index)
     lists.name_by_folders(listing, index.tree)
@@ -84,16 +87,14 @@ def _by_tables(index: Index, by_folders: Found | None, is_benchmark: bool) -> Fo
     theirs: dict[str, str] = {}
     with contextlib.suppress(UserError):
         theirs = _classes_by_file(by_folders.read()) if by_folders else {}
-    if len(set(theirs.values())) < 2:
+    if len(classes := set(theirs.values())) < 2 or (are_containers(classes) and not is_benchmark):
         theirs = {}
     try:
-        tables = list(_tables(index, lenient=bool(theirs)))
-        tables = [table for table in tables if not table.column] or tables
+        tables = lists.surest(list(_tables(index)), lenient=bool(theirs))
         listing = lists.of_tables(tables, index)
     except UserError as error:
-        raise UserError(
-            f"{error}{f' To go by the folders, set {BY_FOLDERS}.' * bool(theirs)}"
-        ) from None
+        cure = f" If the classes are the folders ({some(sorted(classes), 3)}), set {BY_FOLDERS}."
+        raise UserError(f"{error}{cure * bool(theirs)}") from None
     lists.name_by_folders(listing, index.tree)
     ours = _classes_by_file(listing)
     settled = is_benchmark or (by_folders and by_folders.form == "split folders")
@@ -102,12 +103,11 @@ def _by_tables(index: Index, by_folders: Found | None, is_benchmark: bool) -> Fo
     if theirs:
         _refuse_two_readings(index.tree, tables, ours, theirs)
     names = some(map(index.tree.name, listing.tables), 3)
-    listing.notes += [f"The classes are those in {names}."] * (bool(theirs) and ours != theirs)
+    listing.notes += [f"The classes are those in {names}."] * (len(classes) > 1 and ours != theirs)
     return Found(index.tree.root, f"the images in {names}", lambda: listing)
 
 
-def _tables(index: Index, lenient: bool) -> Iterator[Table]:
-    """If `lenient`, a table that has no classes is passed over."""
+def _tables(index: Index) -> Iterator[Table | Unclear]:
     for folder, names in index.tree.files.items():
         for name in (name for name in names if name.lower().endswith(OTHER_TABLES)):
             exported = any((folder / name).with_suffix(s).name in names for s in (".csv", ".tsv"))
@@ -118,12 +118,8 @@ def _tables(index: Index, lenient: bool) -> Iterator[Table]:
             has_guesses = PREDICTIONS in file.readline(100) or "submission" in path.name.lower()
         if has_guesses or not lists.mentions_images(path, index):
             continue
-        try:
-            if table := lists.read_table(path, index):
-                yield table
-        except Unclear as unclear:
-            if not (lenient and unclear.harmless):
-                raise
+        if table := lists.attempt(path, cells.read(path, index.names_an_image), index):
+            yield table
 
 
 def _classes_by_file(listing: Listing) -> dict[str, str]:
@@ -142,8 +138,8 @@ def _refuse_two_readings(
         reason = f"it labels only {len(pairs):,} of the {len(theirs):,} images in them"
     elif len(pairs) / 2 < same < len(pairs):
         reason = f"{len(pairs) - same:,} of its images lie in the folder of another class"
-    elif tables[0].column and not one_to_one:
-        reason = f"its column {tables[0].column!r} may not be the class"
+    elif tables[0].guess and not one_to_one:
+        reason = f"its column {tables[0].guess!r} may not be the class"
     else:
         return
     raise UserError(
@@ -173,50 +169,3 @@ def _tidied(read: Callable[[], Listing]) -> Listing:
     listing.splits = splits
     check_spelling(pool(splits.values()))
     return listing
-
-
-def unused(tree: Tree, listing: Listing) -> list[str]:
-    """Notes that name the images and tables which the listing leaves out."""
-    used = {
-        file
-        for files in pool(listing.splits.values()).values()
-        for file in files
-        if isinstance(file, str)
-    }
-    homes = {Path(folder) for folder in {file.rpartition("/")[0] for file in used}}
-    partly = {above for home in homes for above in (home, *home.parents)}
-
-    def left_out(folder: Path) -> Iterator[str]:
-        if folder not in partly and folder != tree.root:
-            yield f"{tree.name(folder)}/ ({len(tree.images(folder)):,})"
-            return
-        if files := [tree.name(file) for file in tree.own_images(folder) if file not in used]:
-            yield files[0] + f" and {len(files) - 1:,} beside it" * (len(files) > 1)
-        for child in tree.holding_images(folder):
-            yield from left_out(child)
-
-    index, notes = Index(tree), []
-    if images := list(left_out(tree.root)):
-        notes.append(f"These images are not used: {some(images)}.")
-    if not used:  # the images are packed, and the other files are theirs
-        return notes
-    tables = [
-        path
-        for path in lists.candidates(tree)
-        if path not in listing.tables
-        and (
-            path.suffix.lower() != ".txt"
-            or split_in(path.stem)
-            or lists.mentions_images(path, index)
-        )
-    ]
-    every = [
-        folder / name
-        for folder, names in tree.files.items()
-        for name in names
-        if not is_image(name)
-    ]
-    tables += [path for path in every if path.suffix.lower() in OTHER_TABLES]
-    if tables:
-        notes.append(f"These tables or lists are not used: {some(map(tree.name, tables))}.")
-    return notes + count_unread(path.name for path in every)

@@ -34,20 +34,32 @@ class Levels:
 
     def to_bytes(self, values: np.ndarray) -> np.ndarray:
         black, white = self.of(values)
-        scaled = (np.nan_to_num(values.astype(np.float32)) - black) * (255 / (white - black))
-        return np.rint(scaled.clip(0, 255)).astype(np.uint8)
+        inside = np.nan_to_num(values.astype(np.float32)).clip(black, white)
+        return np.rint((inside - black) * (255 / (white - black))).astype(np.uint8)
 
 
 def measure(pictures: Iterable[np.ndarray]) -> dict[str, Range]:
     extremes: dict[str, Range] = {}
     for values in pictures:
         sample = np.nan_to_num(values.ravel()[:: values.size // 2**18 | 1], posinf=0, neginf=0)
+        sample = _without_markers(sample)
         low, high = np.quantile(sample, [HOT_PIXELS, 1 - HOT_PIXELS], method="nearest").tolist()
         if low == high:  # the few others are all that there is to see
             low, high = float(sample.min()), float(sample.max())
         lowest, highest = extremes.get(_kind(values), (low, high))
         extremes[_kind(values)] = min(low, lowest), max(high, highest)
     return {kind: _rounded(*both) for kind, both in extremes.items()}
+
+
+def _without_markers(values: np.ndarray) -> np.ndarray:
+    """One value far beyond all others, such as -9999, marks missing data or an overlay."""
+    distinct = np.unique(values).astype(float)
+    if len(distinct) < 16:
+        return values
+    span = distinct[-2] - distinct[1]
+    low = distinct[int(distinct[0] < 0 and distinct[1] - distinct[0] > 3 * span)]
+    high = distinct[-1 - int(distinct[-1] - distinct[-2] > 3 * span)]
+    return values[(values >= low) & (values <= high)]
 
 
 def _kind(values: np.ndarray) -> str:

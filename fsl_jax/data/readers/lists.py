@@ -17,8 +17,8 @@ from fsl_jax.data.readers.listing import (
     check_download,
     one_per_split,
 )
-from fsl_jax.data.readers.names import class_name, split_in, split_of
-from fsl_jax.data.readers.tables import Table
+from fsl_jax.data.readers.names import MEANT_AS_LABELS, class_name, split_in, split_of
+from fsl_jax.data.readers.tables import Table, Unclear
 from fsl_jax.errors import UserError, some
 
 SAMPLED_BYTES = 2**16
@@ -36,16 +36,13 @@ def candidates(tree: Tree) -> Iterator[Path]:
 
 def mentions_images(path: Path, index: Index) -> bool:
     """A quick look at a file's start, whatever its encoding."""
-    words = _first_words(path)
-    named = sum(map(index.names_an_image, {word for word in words if not word.isdigit()}))
-    return named > 1 or (path.suffix.lower() != ".txt" and any(map(index.names_an_image, words)))
-
-
-def _first_words(path: Path) -> list[str]:
     with path.open("rb") as file:
         start = file.read(SAMPLED_BYTES).replace(b"\0", b"").decode("utf-8-sig", "replace")
-    fields = [field.strip() for field in re.split(r'[,;\t\r\n"]', start)]
-    return [word for field in fields for word in (field, *field.rsplit(maxsplit=1)[:-1]) if word]
+    fields = {field.strip() for field in re.split(r'[,;\t\r\n"]', start)}
+    named = set(filter(index.names_an_image, fields.union(*map(str.split, fields)) - {""}))
+    if path.suffix.lower() != ".txt":
+        return bool(named) or "image_id" in fields  # COCO's names may come later
+    return sum(bool(MEANT_AS_LABELS.search(path.stem)) or not name.isdigit() for name in named) > 1
 
 
 def find_split_lists(index: Index) -> Iterator[Found]:
@@ -74,20 +71,38 @@ def _names_classes(lines: cells.Lines, index: Index) -> bool:
     return any(row and index.find_class(row[0]) for _, row in lines)
 
 
-def read_table(path: Path, index: Index) -> Table | None:
-    return tables.interpret(path, cells.read(path, index.names_an_image), index)
+def attempt(path: Path, lines: cells.Lines, index: Index) -> Table | Unclear | None:
+    try:
+        return tables.interpret(path, lines, index)
+    except Unclear as unclear:
+        return unclear
+
+
+def surest(found: Sequence[Table | Unclear], lenient: bool = False) -> list[Table]:
+    """The tables that show their classes, or else those at which one can guess.
+
+    If `lenient`, a table that seems to have none is passed over.
+    """
+    tables = [table for table in found if isinstance(table, Table)]
+    if sure := [table for table in tables if not table.guess]:
+        return sure
+    for unclear in found:
+        if isinstance(unclear, Unclear) and not (unclear.harmless and (lenient or tables)):
+            raise unclear
+    return tables
 
 
 def _read_splits(lists: list[tuple[str, Path]], index: Index) -> Listing:
-    of_images, of_classes = [], Listing({})
+    of_images: list[Table | Unclear] = []
+    of_classes = Listing({})
     for split, path in one_per_split(lists).items():
         check_download(path)
         lines = cells.read(path, index.names_an_image)
-        if table := tables.interpret(path, lines, index):
+        if table := attempt(path, lines, index):
             of_images.append(table)
         elif _names_classes(lines, index):
             _add_classes(of_classes, path, lines, split, index)
-    listing = of_tables(of_images, index)
+    listing = of_tables(surest(of_images), index)
     numbers = [name for classes in listing.splits.values() for name in classes]
     if lists[0][1].suffix.lower() not in (".csv", ".tsv") or len(set(numbers)) < len(numbers):
         name_by_folders(listing, index.tree)

@@ -18,9 +18,19 @@ SPLIT_WORD = re.compile(
     rf"(?<![a-z])(training|train|validation|valid|val|dev|testing|test)(?=$|[^a-z]|{FILLER})"
 )
 YEAR, MONTH, DAY = r"(19|20)\d\d", r"(0[1-9]|1[0-2])", r"[0-3]\d"
-DATE = re.compile(
-    rf"{YEAR}([-_. ]\d\d?([-_. ]\d\d?)?|{MONTH}{DAY})?|(\d\d?[-_. ]){{1,2}}{YEAR}", re.ASCII
+DATE = re.compile(  # a whole date may have words after it
+    rf"{YEAR}([-_. ]\d\d?)?|\d\d?[-_. ]{YEAR}|"
+    rf"({YEAR}([-_. ]\d\d?){{2}}|{YEAR}{MONTH}{DAY}|(\d\d?[-_. ]){{2}}{YEAR})(\D.*)?",
+    re.ASCII,
 )
+BATCH = re.compile(
+    r"(.*[\W_])?(day|week|part|batch|loc|location|site|cam|camera|session|fold|shard|images?)"
+    r"([\W_]?\d+|[\W_]?(?-i:[A-Z])|[\W_][a-z])",
+    re.IGNORECASE,
+)
+CONTAINERS = ("images", "image", "imgs", "img", "photos", "data", "jpegimages")
+HELD_OUT = ("eval", "evaluation", "holdout")  # beside a training split, whichever one it lacks
+MEANT_AS_LABELS = re.compile(r"label|class|annot|truth|train", re.IGNORECASE)  # a file's name
 UNSORTED = re.compile(r"un(sorted|labell?ed|classified)|to.?(sort|label)", re.IGNORECASE)
 NUMBERED = re.compile(r"(class|label|c)?[-_ ]?(\d+)", re.IGNORECASE | re.ASCII)
 
@@ -73,7 +83,19 @@ def splits_among(names: Collection[str], flat: Collection[str]) -> dict[str, str
         only_one_with_classes = len(names) <= 2 and set(names) - set(flat) == {name}
         if name.strip().lower() not in ALSO_NOUNS or only_one_with_classes:
             splits[name] = named[name][0]
+    if held := [name for name in names if name.lower() in HELD_OUT]:
+        splits |= {name: "train" for name in names if split_of(name) == "train"}
+        if "train" in splits.values():
+            lacking = [split for split in ("test", "val") if split not in splits.values()]
+            splits |= dict(zip(held, lacking, strict=False))
     return splits
+
+
+def are_containers(classes: Collection[str]) -> bool:
+    """Whether these folders only divide up the files: by day or batch, or from their masks."""
+    tops = {name.partition("/")[0] for name in classes}
+    by_batch = all(DATE.fullmatch(top) or BATCH.fullmatch(top) for top in tops)
+    return by_batch or any(top.lower() in CONTAINERS for top in tops)
 
 
 def check_spelling(classes: Iterable[str], known: Iterable[str] = ()) -> None:

@@ -8,16 +8,25 @@ from typing import NamedTuple
 from fsl_jax.data.readers.cells import SAMPLED_LINES, Lines
 from fsl_jax.data.readers.files import is_image
 from fsl_jax.data.readers.index import Index
-from fsl_jax.data.readers.names import class_name, header_word, loose, split_of
+from fsl_jax.data.readers.names import (
+    MEANT_AS_LABELS,
+    class_name,
+    header_word,
+    loose,
+    split_in,
+    split_of,
+)
 from fsl_jax.errors import UserError, some
 
 LABEL_HEADERS = (  # the first that a table has is taken
     *("label", "class", "classname", "labelname", "category", "labels", "classid"),
-    *("species", "breed", "target", "diagnosis", "categoryid", "labelid"),
+    *("species", "breed", "target", "diagnosis", "dx", "categoryid", "labelid"),
 )
 FILE_HEADER = re.compile(r"file|path|image|img|photo|picture|^id$|^name$")
 SPLIT_HEADERS = ("split", "set", "subset", "partition", "usage")
 UNLABELLED, AND = "unlabelled", "\0"  # for a row with no class ticked, and between several
+
+WITHHELD = "-1"  # among classes numbered from 0
 
 Columns = dict[int, list[str]]
 
@@ -32,7 +41,7 @@ class Entry(NamedTuple):
 class Table(NamedTuple):
     path: Path
     entries: list[Entry]
-    column: str  # the header of the classes, if that is not a usual one
+    guess: str  # the column taken for the classes, unless its header or the file's name shows it
 
 
 class Unclear(UserError):
@@ -45,7 +54,7 @@ class Unclear(UserError):
 
 def interpret(path: Path, lines: Lines, index: Index) -> Table | None:
     """None if the table names no images, or says nothing about them."""
-    if (place := _file_column(lines, index)) is None:
+    if (place := _file_column(path, lines, index)) is None:
         return None
     titles, rows = _header_and_rows(lines, place, index)
     header = list(map(header_word, titles))
@@ -57,7 +66,12 @@ def interpret(path: Path, lines: Lines, index: Index) -> Table | None:
     columns = {i: c for i, c in columns.items() if any(c) and header[i : i + 1] != [""]}
     if not columns:
         return None
-    labels, column = _labels(path, columns, titles, header, index)
+    labels, guess = _labels(path, columns, titles, header, index)
+    if all(label.isdigit() or label == WITHHELD for label in labels) and set(labels) != {
+        WITHHELD,
+        "1",
+    }:
+        labels = [UNLABELLED if label == WITHHELD else label for label in labels]
     entries = []
     for (number, cells), file, label, split in zip(rows, files, labels, splits, strict=True):
         where = f"{path}, line {number}"
@@ -69,15 +83,15 @@ def interpret(path: Path, lines: Lines, index: Index) -> Table | None:
             raise UserError(f"{where}: the split must be train, val or test, not {split!r}.")
         label = class_name(" ".join(label.split()))
         entries.append(Entry(number, file, label, split_of(split) or ""))
-    return Table(path, entries, column)
+    return Table(path, entries, guess)
 
 
 def is_header(cells: list[str]) -> bool:
     return not set(map(header_word, cells)).isdisjoint(LABEL_HEADERS)
 
 
-def _file_column(lines: Lines, index: Index) -> int | None:
-    """Numbers may be ids, or row numbers, or classes. The header then decides."""
+def _file_column(path: Path, lines: Lines, index: Index) -> int | None:
+    """Numbers may be ids, or row numbers, or classes. The header or the name decides."""
     sample = [cells for _, cells in lines[:SAMPLED_LINES]]
     for cells in sample:
         if (place := next((i for i, c in enumerate(cells) if is_image(c)), None)) is not None:
@@ -87,6 +101,7 @@ def _file_column(lines: Lines, index: Index) -> int | None:
         column = [cells[i] for cells in sample if i < len(cells)]
         ids = set(filter(index.names_an_image, column))
         titled = any(FILE_HEADER.search(cell.casefold()) for cell in column[:5] if cell not in ids)
+        titled |= not i and len(ids) == len(sample) and bool(MEANT_AS_LABELS.search(path.stem))
         if 2 * len(ids) >= len(sample) > 1 and (titled or not all(map(str.isdigit, ids))):
             ranks[i] = titled, len(ids)
     return max(ranks, key=ranks.__getitem__, default=None)
@@ -114,7 +129,7 @@ def _pop_splits(columns: Columns, header: list[str]) -> list[str] | None:
     for i, column in columns.items():
         title = "".join(header[i : i + 1])
         named: Callable[..., bool] = any if title in SPLIT_HEADERS else all
-        if title not in LABEL_HEADERS and named(map(split_of, column)) and len(columns) > 1:
+        if title not in LABEL_HEADERS and named(map(split_of, column)):
             return columns.pop(i)
     return None
 
@@ -122,15 +137,22 @@ def _pop_splits(columns: Columns, header: list[str]) -> list[str] | None:
 def _labels(
     path: Path, columns: Columns, titles: list[str], header: list[str], index: Index
 ) -> tuple[list[str], str]:
-    """Each row's class, and the header of their column if it is only a guess."""
+    """Each row's class, and the header or number of their column if it is only a guess."""
     for word in LABEL_HEADERS:
         if word in header and header.index(word) in columns:
             return columns[header.index(word)], ""
     if len(columns) == 1:
         ((i, column),) = columns.items()
-        return column, "".join(titles[i : i + 1])
+        if not titles and (MEANT_AS_LABELS.search(path.stem) or split_in(path.stem)):
+            return column, ""
+        if len(set(column)) < 0.8 * len(column):  # unlike ids and checksums
+            return column, "".join(titles[i : i + 1]) or str(i + 1)
     flags = {"0", "1", "0.0", "1.0"}
-    if max(columns) < len(titles) and all(set(column) <= flags for column in columns.values()):
+    if (
+        len(columns) > 1
+        and max(columns) < len(titles)
+        and all(set(column) <= flags for column in columns.values())
+    ):
         names = [titles[i] for i in columns]  # Roboflow's: a column for each class
         rows = zip(*columns.values(), strict=True)
         chosen = ([n for n, flag in zip(names, row, strict=True) if float(flag)] for row in rows)
