@@ -39,9 +39,7 @@ def embedded(network: Network, data: str, split_name: str) -> np.ndarray:
     config = recipe(DEFAULT_HEAD, "cifar_fs,small").data
     config.path = data
     split = datasets.load(config).splits[split_name]
-    images = examples.read(
-        network, split.images[split.first_rows(PER_CLASS)], examples.NO_EXAMPLES.levels
-    )
+    images = examples.read(network, split.images[split.first_rows(PER_CLASS)])
     tokens = np.array(list(examples.embed(network, images)))
     return tokens.reshape(len(split.classes), PER_CLASS, *tokens.shape[1:])
 

@@ -54,7 +54,7 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def folder(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "stage")
+    return shutil.copytree(original, tmp_path / "checkpoints/stage")
 
 
 def test_the_two_newest_are_kept(folder):
@@ -95,7 +95,7 @@ def test_training_replaces_a_damaged_checkpoint(folder, capsys):
         checkpoints.save(10, checkpoint(10))
     assert "10 is damaged. Falling back to step 9." in capsys.readouterr().out
     assert_is(restore(folder), 10)
-    (aside,) = folder.parent.glob("stage-10-damaged-*")
+    (aside,) = folder.parents[1].glob("damaged/stage-10-*")
     assert '"step": 11' in (aside / "about/metadata").read_text()
 
 

@@ -22,13 +22,11 @@ def test_the_demonstration_learns(optimised, tmp_path, monkeypatch, capsys):
     config = f"--config=configs/{method}.py"
     assert main([config]) == 0
     assert "demonstration" in capsys.readouterr().out
-    untrained = ["--workdir=untrained", "--config.pretrain.steps=0", "--config.train.steps=0"]
-    assert main([config, *untrained]) == 0
 
     workdir = tmp_path / f"runs/{method}-glyphs-small"
     assert [row["shots"] for row in rows(workdir)] == [1, 5]
-    for after, before in zip(rows(workdir), rows(tmp_path / "untrained"), strict=True):
-        assert after["accuracy"] > before["accuracy"] + 15
+    for after in rows(workdir):
+        assert after["accuracy"] > 80  # random weights are near chance
         assert 0 < after["ci95"] < 1
         described = [after[name] for name in ("method", "dataset", "split", "transductive")]
         assert described == [method, "glyphs", "test", None]

@@ -82,11 +82,11 @@ def test_a_backbone_that_saw_the_test_classes_is_named(photos, tmp_path, capsys)
     assert main(train_args("protonet:folder", tmp_path / "a", options)) == 0
     options |= {"backbone.from_run": tmp_path / "a"}
     assert main(train_args("protonet:folder", tmp_path / "b", options)) == 0
-    assert "the backbone trained" not in capsys.readouterr().out
+    assert "teacher trained" not in capsys.readouterr().out
     options |= {"data.split_seed": 1, "backbone.pools": 2}
     assert main(train_args("protonet:folder", tmp_path / "c", options)) == 0
     said = capsys.readouterr().out
-    assert "the backbone trained on" in said
+    assert "backbone or a teacher trained on" in said
     assert "backbone.pools=1, not 2" in said
     options |= {"pretrain.steps": 1, "pretrain.validations": 0}
     options |= {"pretrain.terms.a.name": "own_parts:Contrast"}

@@ -221,7 +221,13 @@ def test_a_job_of_two_processes(tmp_path):
 
 
 def test_a_sweep_as_a_job_of_two_processes(tmp_path):
-    words = ["sweep", "can-table2", "--dataset=glyphs", "--recipe=small", "--rows=can-protonet"]
+    words = [
+        "sweep",
+        "can-table2",
+        "--dataset=glyphs",
+        "--recipe=small",
+        "--rows=can-protonet-metric",
+    ]
     words += flags(TINY | {"pretrain.steps": 0, "train.steps": 0})
     with pair(*([*words, f"--workdir={tmp_path / name}"] for name in "ab")) as (leader, worker):
         assert "| 1-shot" in leader.finish() and "1-shot" not in worker.finish()

@@ -123,7 +123,7 @@ def encoder_variables(source: str, backbone: nn.Module) -> Variables:
     tensors = {name.removeprefix("dinov2."): x for name, x in hub.tensors(source).items()}
 
     def misfit(name: str) -> UserError:
-        return UserError(f"The weights in {source} do not fit its {CONFIG}, as {name} shows.")
+        return UserError(f"In {source}, {CONFIG} does not fit the weights, as {name} shows.")
 
     def convert(path: Any, wanted: Any) -> np.ndarray:
         _, *layers, leaf = (part.key for part in path)

@@ -55,7 +55,7 @@ def in_places(
 
 
 def read(
-    network: Network, sources: Iterable[Source], levels: Levels
+    network: Network, sources: Iterable[Source], levels: Levels | None = None
 ) -> Iterator[np.ndarray | UnreadableImage]:
     """Published weights get small photos at their own size, for `embed` to enlarge."""
     return read_images(sources, network.image_size, not network.model.encoder.enlarges, levels)

@@ -168,8 +168,11 @@ class Checkpoints:
         return None
 
     def _set_aside(self, step: int) -> None:
-        name = f"{self._directory.name}-{step}-damaged-{secrets.token_hex(2)}"
-        (self._directory / str(step)).rename(aside := self._directory.parent / name)
+        """Into `damaged/`, beside the folder that holds the stages."""
+        name = f"{self._directory.name}-{step}-{secrets.token_hex(2)}"
+        aside = self._directory.parent.parent / "damaged" / name
+        aside.parent.mkdir(exist_ok=True)
+        (self._directory / str(step)).rename(aside)
         self._manager.reload()
         say(f"It is kept as {aside}")
 

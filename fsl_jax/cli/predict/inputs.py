@@ -17,9 +17,11 @@ def support(folder: Path, labels: str) -> tuple[dict[str, list[Path]], list[str]
     tree = Tree(folder.absolute(), folder.absolute())
     listing = (found := labelled.find(tree, labels, "outer")) and found.read()
     if listing and listing.faults:
-        raise UserError(f"{len(listing.faults):,} examples are missing: {some(listing.faults, 3)}")
+        raise UserError(f"Examples are missing: {some(listing.faults, 3)}")
     if not listing or not any(listing.splits.values()):
-        unread = files.count_unread(name for names in tree.files.values() for name in names)
+        seen = [name for names in tree.files.values() for name in names]
+        empty = some(name for name in seen if name.lower().endswith(files.TABLES))
+        unread = [f"No image has a class in {empty}. "] * bool(empty) + files.count_unread(seen)
         raise UserError(
             f"{folder.resolve()} has no folders of images that are classes, and no table of them. "
             f"It needs a folder per class, as in {folder / 'cat' / '1.jpg'}, or "
