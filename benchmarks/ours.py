@@ -139,7 +139,7 @@ def head_on_cached_features(work: Workload) -> Timing:
     index, total = class_index(np.full(CLASSES, work.machine.per_class)), work.machine.episodes
 
     def run(episodes: int) -> None:
-        for episode, guess in predictions(head, features, index, work.task, episodes):
+        for episode, guess, _ in predictions(head, features, index, work.task, episodes):
             (guess == episode.labels).mean(1)
 
     batch, _ = grouping(features, work.task, total)

@@ -11,6 +11,7 @@ from fsl_jax.types import Training
 KEYS = jax.random.split(jax.random.key(0), 4)
 EXPECTED = {  # parameters, and the map of an 84-pixel image
     "conv4": (112_832, (5, 5, 64)),
+    "resnet10": (4_215_136, (10, 10, 1024)),
     "resnet12": (12_424_320, (5, 5, 640)),
     "resnet12_strided": (8_037_696, (6, 6, 512)),
     "resnet18": (11_168_832, (11, 11, 512)),

@@ -71,6 +71,12 @@ def test_a_schedule_keeps_its_shape_at_any_length():
         np.testing.assert_allclose(rates, [0.1, 0.1, 0.006, 0.0012], rtol=1e-5)
 
 
+def test_the_linear_schedule_rises_and_then_falls_to_zero():
+    stage = loading.load("configs/can.py:fc100,strong", {"pretrain.steps": 1000}).pretrain
+    rates = [optimizers.learning_rate(stage)(step) / 0.004 for step in (14, 30, 515, 1000)]
+    np.testing.assert_allclose(rates, [0.5, 1, 0.5, 0], atol=1e-5)
+
+
 def test_every_option_is_documented():
     pages = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "heads.md"))
     documented = set(re.findall(r"`([\w.]+)`", pages))
@@ -90,7 +96,7 @@ def noise(size):
     [
         "ssformers.py:cifar_fs,paper",
         "ssformers.py:mini_imagenet,paper_conv",
-        "ssformers.py:cifar_fs,fast",
+        "ssformers.py:cifar_fs,strong",
         "can.py:tiered_imagenet,paper",
         "protonet.py:fc100,paper",
     ],

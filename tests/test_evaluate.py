@@ -8,7 +8,7 @@ from fsl_jax.config import checks, loading
 from fsl_jax.data import sampling
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Split
-from fsl_jax.evaluation.episodes import Protocol, evaluate
+from fsl_jax.evaluation.episodes import Protocol, outcomes
 from fsl_jax.model import building
 from fsl_jax.types import Bound, Support
 
@@ -28,12 +28,14 @@ def test_cached_features_give_what_embedding_each_episode_gives(method):
     def afresh(images):
         support, query, _ = task.unpack(model.encoder.apply(weights["encoder"], images))
         head = model.head.bind(weights["head"])
-        return heads.score(head, Support.full(support), query).logits.argmax(-1)
+        logits, extras = heads.score(head, Support.full(support), query)
+        return logits.argmax(-1), extras.get("kept", 1.0)
 
     episodes = next(sampling.episodes(jax.random.PRNGKey(7), split.index(), task, 30))
-    guesses = np.array([afresh(images[rows]) for rows in episodes.rows])
-    expected = 100 * (guesses == episodes.labels).mean(1)
+    guesses, kept = zip(*(afresh(images[rows]) for rows in episodes.rows), strict=True)
+    expected = 100 * (np.array(guesses) == episodes.labels).mean(1)
     assert len(set(expected)) > 2
     encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
-    accuracies = evaluate(encoder, [head], split, Protocol((task,), 30, seed=7))
-    np.testing.assert_allclose(accuracies[0, 0], expected)
+    ((outcome,),) = outcomes(encoder, [head], split, Protocol((task,), 30, seed=7))
+    np.testing.assert_allclose(outcome.accuracies, expected)
+    assert outcome.kept == pytest.approx(np.mean(kept))

@@ -96,6 +96,7 @@ def test_the_other_backbones_train(name, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"pretrain.joint_weight": 1, "pretrain.rotation_weight": 1}, "rotation_weight=0"),
         ({"backbone.name": "nowhere:Net"}, "Is it on PYTHONPATH?"),
         ({"backbone.name": "own_parts:Nett"}, "Did you mean Net?"),
         ({"backbone.name": "own_parts:blank"}, "not a subclass of flax"),

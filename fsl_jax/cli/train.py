@@ -6,8 +6,8 @@ examples:
   fsl-jax --config=configs/ssformers.py:mini_imagenet --config.data.path=DIR --config.train.shots=5
 
 datasets: glyphs, cifar_fs, fc100, mini_imagenet, tiered_imagenet, cub, omniglot, folder, tfds
-recipes:  small (for a CPU), fast (for one accelerator), paper, paper_conv, paper_semi,
-          pretrained (on a frozen DINOv2)
+recipes:  small and strong (for a CPU), fast (for one accelerator), paper, paper_conv,
+          paper_semi, pretrained (on a frozen DINOv2)
 
 --config.NAME=VALUE sets any option, and --print-config lists them all. The common ones:
   data.path, seed, pretrain.steps, train.steps, checkpoint_every,

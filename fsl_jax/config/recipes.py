@@ -43,6 +43,7 @@ def recipe(head: str, spec: str = "") -> ConfigDict:
     config.data.update(name=dataset, image_size=preset.image_size)
     config.features.flip_patches = preset.flip
     config.pretrain.augment.flip = config.train.augment.flip = preset.flip
+    config.validation.prefer_last = not name.startswith("paper")
     RECIPES[name](config, preset)
     return config
 
@@ -180,6 +181,37 @@ def _small(config: ConfigDict, preset: Preset) -> None:
         config.eval.episodes = 1000
 
 
+def _strong(config: ConfigDict, preset: Preset) -> None:
+    """ResNet-10 at 32 pixels, for a few hours on a CPU."""
+    config.backbone.update(name="resnet10", pools=3)
+    config.features.grids = (2, 1)  # finer grids give patches far smaller than any training crop
+    config.pretrain.update(
+        steps=20_000,
+        batch=256,
+        optimizer="muon",
+        learning_rate=0.004,
+        backbone_rate=2.5,
+        weight_decay=0.15,
+        schedule="linear",
+        warmup=0.03,
+        dense=True,
+        global_weight=0.0,
+        joint_weight=1.0,
+    )
+    config.pretrain.augment.update(min_area=0.3, jitter=0.3)
+    config.train.update(
+        steps=400,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        backbone_rate=0.1,
+        weight_decay=0.0,
+        warmup=0.05,
+        validations=2,
+    )
+    config.checkpoint_every = 250
+    config.validation.images_per_class = 150
+
+
 def _fast(config: ConfigDict, preset: Preset) -> None:
     """ResNet-12 at the images' own size, for one accelerator."""
     config.backbone.update(name="resnet12", pools=3 if preset.image_size < 64 else 4)
@@ -233,6 +265,7 @@ RECIPES = {
     "paper_conv": _paper_conv,
     "paper_semi": _paper_semi,
     "small": _small,
+    "strong": _strong,
     "fast": _fast,
     "pretrained": _pretrained,
 }

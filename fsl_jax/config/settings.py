@@ -58,7 +58,7 @@ class StageSettings:
     learning_rate: float = option(0.1)
     backbone_rate: float = option(1.0)
     weight_decay: float = option(5e-4)
-    schedule: str = option("cosine", choices=("cosine", "steps"))
+    schedule: str = option("cosine", choices=("cosine", "linear", "steps"))
     warmup: float = option(0.0, most=0.9)
     milestones: tuple[float, ...] = option((), most=1)
     factors: tuple[float, ...] = option(())
@@ -77,6 +77,7 @@ class PretrainSettings(StageSettings):
     dense: bool = False
     global_weight: float = option(1.0)
     rotation_weight: float = option(0.0)
+    joint_weight: float = option(0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +100,7 @@ class TrainSettings(StageSettings):
 class ValidationSettings:
     episodes: int = option(1000, 1, MOST_EPISODES)
     images_per_class: int = option(0)
+    prefer_last: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ definitions in the same file, comments and layout do not count.
 
 import ast
 import contextlib
+import hashlib
 import importlib.util
 import inspect
 import sys
@@ -79,29 +80,35 @@ def _with_what_it_names(
 
 def _global(module: ModuleType, name: str, package: str, seen: set[Any]) -> Iterator[str]:
     """A plain value stands for itself. For any other, which use may change, its assignment does."""
-    if (module.__name__, name) in seen:
+    if (module.__name__, name) in seen or name.startswith("__"):
         return
     seen.add((module.__name__, name))
     if type(value := vars(module)[name]) in (bool, int, float, str):
-        yield f"{name} = {value!r}"
+        # Text may come from the environment, and be nothing to keep in a run's directory.
+        plain = hashlib.sha256(ascii(value).encode()).hexdigest() if type(value) is str else value
+        yield f"{name} = {plain!r}"
         return
     if callable(value):
         yield from _code(value, package, seen)
     for statement in _statements(module):
-        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            targets = getattr(statement, "targets", None) or [statement.target]  # type: ignore[union-attr]
+        if isinstance(statement, ast.ImportFrom):
+            yield from _imported(statement, module, name, package, seen)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             if any(getattr(node, "id", "") == name for t in targets for node in ast.walk(t)):
                 yield from _with_what_it_names(statement, module, package, seen)
-        elif isinstance(statement, ast.ImportFrom):
-            relative = "." * statement.level + (statement.module or "")
-            home = sys.modules.get(importlib.util.resolve_name(relative, module.__package__))
-            for alias in (
-                alias for alias in statement.names if (alias.asname or alias.name) == name
-            ):
-                if home and _is_users(home, package):
-                    yield from _global(home, alias.name, package, seen)
-                elif alias.asname:
-                    yield f"{name} = {alias.name}"
+
+
+def _imported(
+    statement: ast.ImportFrom, module: ModuleType, name: str, package: str, seen: set[Any]
+) -> Iterator[str]:
+    relative = "." * statement.level + (statement.module or "")
+    home = sys.modules.get(importlib.util.resolve_name(relative, module.__package__))
+    for alias in statement.names:
+        if (alias.asname or alias.name) == name and home and _is_users(home, package):
+            yield from _global(home, alias.name, package, seen)
+        elif alias.asname == name:
+            yield f"{name} = {alias.name}"
 
 
 def _statements(module: ModuleType) -> list[ast.stmt]:

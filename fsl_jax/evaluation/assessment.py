@@ -12,6 +12,7 @@ from fsl_jax.data.table import Dataset
 from fsl_jax.evaluation import results
 from fsl_jax.evaluation.episodes import Protocol, outcomes
 from fsl_jax.evaluation.inference import with_training_mean
+from fsl_jax.heads.base import Figure
 from fsl_jax.heads.protonet import ProtoNet
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import devices
@@ -58,6 +59,7 @@ def assess(
                 "transductive": settings.head.name if head.module.transductive else transductive,
                 **dict(zip(results.ACCURACY, outcome.summary(), strict=True)),
                 "protonet": versus,
+                "kept": outcome.kept if head.module.drawn_as is Figure.PATCHES else None,
                 "backbone": settings.backbone.name,
                 "features": dataclasses.asdict(settings.features),
                 "head": {"name": settings.head.name, **settings.head.options},

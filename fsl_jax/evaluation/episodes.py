@@ -19,7 +19,7 @@ from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
 from fsl_jax.evaluation import inference
 from fsl_jax.evaluation.intervals import Outcome, Tally
-from fsl_jax.heads.base import Head, prepared
+from fsl_jax.heads.base import Figure, Head, prepared
 from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
 from fsl_jax.runtime.overlap import overlapped
@@ -60,7 +60,8 @@ class Protocol:
             tuple(dataclasses.replace(task, dirichlet=0.0) for task in settings.eval.tasks),
             labeled_fraction=settings.data.labeled_fraction,
             device_gb=settings.data.device_gb,
-            **dataclasses.asdict(settings.validation),
+            episodes=settings.validation.episodes,
+            images_per_class=settings.validation.images_per_class,
         )
 
     def check(self, split: Split) -> None:
@@ -116,9 +117,11 @@ def outcomes(
                 self_training and h == 0,
             )
             tally = Tally(task, index.counts)
-            for episode, guess in batches:
+            kept = []
+            for episode, guess, shares in batches:
                 tally.add(episode.rows, guess == episode.labels)
-            found[h].append(tally.outcome())
+                kept += list(shares)
+            found[h].append(tally.outcome()._replace(kept=float(np.mean(kept))))
     return found
 
 
@@ -130,8 +133,8 @@ def predictions(
     episodes: int,
     seed: int = 0,
     self_training: bool = False,
-) -> Iterator[tuple[Episode, np.ndarray]]:
-    """Batches of episodes, each with its queries' predicted labels [E, Q]."""
+) -> Iterator[tuple[Episode, np.ndarray, np.ndarray]]:
+    """Batches of episodes, with their predicted labels [E, Q] and shares of patches kept [E]."""
     batch, group = grouping(features, task, episodes, self_training)
     run = _predictor(head.module, task, self_training, group)
     variables = parallel.replicate(head.variables)
@@ -139,10 +142,10 @@ def predictions(
     batches = itertools.islice(stream, math.ceil(episodes / batch))
     fed = features.map(lambda episode: (episode, features.rows(episode.rows)), batches)
     with progress(f"{task.ways}-way {task.shots}-shot", episodes, "episode") as bar:
-        for episode, guess in overlapped(run, variables, fed):
+        for episode, (guess, kept) in overlapped(run, variables, fed):
             count = min(batch, episodes)
             inference.check_numbers(head.module, guess[:count] >= 0)
-            yield Episode(*(field[:count] for field in episode)), guess[:count]
+            yield Episode(*(field[:count] for field in episode)), guess[:count], kept[:count]
             episodes -= count
             bar.update(count)
 
@@ -173,16 +176,17 @@ def _episode_bytes(image_bytes: int, positions: int, task: Task, self_training: 
 
 @functools.cache
 def _predictor(head: Head, task: Task, self_training: bool, group: int) -> parallel.Mapped:
-    def predict(variables: Variables, rows: Rows, index: Array) -> Array:
+    def predict(variables: Variables, rows: Rows, index: Array) -> tuple[Array, Array]:
         tokens, query, unlabeled = (rows.replace(index=part).take() for part in task.unpack(index))
         support = Support.full(tokens)
         if task.unlabeled:
             bound = head.bind(variables)
             support, query = prepared(bound, support, unlabeled), bound.prepare(query)
         scores = inference.score(Bound(head, variables), support, query, self_training)
-        return jnp.where(inference.are_numbers(scores.logits), scores.logits.argmax(-1), -1)
+        guess = jnp.where(inference.are_numbers(scores.logits), scores.logits.argmax(-1), -1)
+        return guess, jnp.mean(scores.extras.get(Figure.PATCHES.value, 1.0))
 
-    def run(variables: Variables, rows: Rows) -> Array:
+    def run(variables: Variables, rows: Rows) -> tuple[Array, Array]:
         together = group if group > 1 else None  # a batch of one would only slow the products
         episode = functools.partial(predict, variables, rows)
         return parallel.gather(lax.map(episode, rows.index, batch_size=together))

@@ -17,10 +17,11 @@ Z = 1.96
 
 
 class Outcome(NamedTuple):
-    """A test, in percent. The outcomes of the same episodes can be subtracted, field by field."""
+    """A test, in percent. The outcomes of the same episodes can be subtracted."""
 
     accuracies: np.ndarray  # [episodes]
     influences: np.ndarray  # [2, images], as the even and as the odd episodes measure them
+    kept: float = 1.0  # the share of the queries' patches that the head's mask kept
 
     def minus(self, other: "Outcome") -> "Outcome":
         return Outcome(self.accuracies - other.accuracies, self.influences - other.influences)

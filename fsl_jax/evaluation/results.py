@@ -30,6 +30,7 @@ EPISODE_FIELDS = (  # rows that agree in these were tested on the same episodes
     "dirichlet",
 )
 SETTING_FIELDS = (*EPISODE_FIELDS, "corruption", "head", "features", "transductive", "precision")
+ARRAYS = ("accuracies", "influences")  # of an `Outcome`, each in a file
 ACCURACY = ("accuracy", "ci95", "ci95_images")  # the fields of an `Outcome.summary`
 DIFFERENCE = ("difference", "difference_ci95", "difference_ci95_images")
 INTERVALS = (
@@ -55,8 +56,8 @@ def add(workdir: Workdir, rows: Sequence[Row], outcomes: Sequence[Outcome]) -> N
         setting = json.dumps([row[field] for field in SETTING_FIELDS], sort_keys=True)
         stem = f"episodes/{hashlib.sha256(setting.encode()).hexdigest()[:12]}"
         row |= {"accuracies": f"{stem}.npy", "influences": f"{stem}-images.npy"}
-        for field, values in outcome._asdict().items():
-            np.save(buffer := io.BytesIO(), values.astype(np.float32))
+        for field in ARRAYS:
+            np.save(buffer := io.BytesIO(), getattr(outcome, field).astype(np.float32))
             workdir.write(row[field], buffer.getvalue())
         merged[row["accuracies"]] = row
     workdir.write_json("results.json", {"results": list(merged.values())})
@@ -73,9 +74,7 @@ def difference(*pair: tuple[Workdir, Row]) -> str:
     if not all("influences" in row for _, row in pair):
         first, second = (accuracies(*each) for each in pair)
         return worded(*mean_and_interval(first - second), None, sign="+")
-    own, other = (
-        Outcome(*(_array(at, row[field]) for field in Outcome._fields)) for at, row in pair
-    )
+    own, other = (Outcome(accuracies(at, row), _array(at, row["influences"])) for at, row in pair)
     return worded(*own.minus(other).summary(), sign="+")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from fsl_jax.config.settings import STAGES, Settings
 from fsl_jax.data.sampling import Task
@@ -10,7 +11,7 @@ from fsl_jax.data.settings import DataSettings
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation.assessment import BASELINE
-from fsl_jax.evaluation.episodes import Protocol, evaluate
+from fsl_jax.evaluation.episodes import Protocol, outcomes
 from fsl_jax.evaluation.inference import with_training_mean
 from fsl_jax.experiment import origins
 from fsl_jax.model.building import Model
@@ -38,11 +39,13 @@ def make_stage(name: str, settings: Settings, model: Model, dataset: Dataset) ->
         task = Task(min(len(val.classes), MOST_VALIDATION_WAYS), 1, settings.eval.queries)
         protocol = dataclasses.replace(protocol, tasks=(task,))
 
-    def validate(weights: Weights) -> float:
+    def validate(weights: Weights) -> tuple[float, float]:
         head = BASELINE if name == "pretrain" else Bound(model.head, weights["head"])
         encoder = Bound(objective.model.encoder, weights["encoder"])
         head = with_training_mean(encoder, head, split.images)
-        return float(evaluate(encoder, [head], val, protocol).mean())
+        (of_tasks,) = outcomes(encoder, [head], val, protocol)
+        accuracy, _, noise = np.mean([outcome.summary() for outcome in of_tasks], 0).tolist()
+        return accuracy, noise * settings.validation.prefer_last
 
     key = jax.random.fold_in(jax.random.PRNGKey(settings.seed), 1 + STAGES.index(name))
     return Stage(name, objective, validate, key)

@@ -18,7 +18,11 @@ from fsl_jax.heads.base import Figure, Fitted, Head, check_episode, without_abse
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
-MASK_RULES = {"mutual": ops.mutual_neighbours, "best_claim": ops.best_claims}
+MASK_RULES = {  # relations [P, NJ] -> each patch's partner, and whether the patch is kept
+    "mutual": ops.mutual_neighbours,
+    "best_claim": ops.best_claims,
+    "none": lambda relation: (relation.argmax(-1), jnp.ones(len(relation), bool)),
+}
 MATCHINGS = {  # cosines [N, Q, P, P] -> logits [N, Q]
     "patch": lambda similarity: ops.largest(similarity, -1).sum(-1),  # Eq. 8
     "cosine": lambda similarity: jnp.trace(similarity, axis1=-2, axis2=-1),

@@ -24,11 +24,12 @@ class Conv(nn.Module):
     size: int = 3
     stride: int = 1
     dtype: Any = jnp.float32
+    kernel_init: Any = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-        kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.width))
+        shape = (self.size, self.size, x.shape[-1], self.width)
+        kernel = self.param("kernel", self.kernel_init, shape)
         x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
         if self.size == 1:
             strided = x[:, :: self.stride, :: self.stride]

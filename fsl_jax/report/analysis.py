@@ -79,7 +79,8 @@ def count_errors(sample: Sample, episodes: int, seed: int) -> Errors:
     split, task = sample.split, sample.task
     features = Feed(sample.prepared, math.inf)
     queries, chosen = [], []
-    for episode, guess in predictions(sample.head, features, split.index(), task, episodes, seed):
+    batches = predictions(sample.head, features, split.index(), task, episodes, seed)
+    for episode, guess, _ in batches:
         support, query, _ = task.unpack(episode.rows.T)
         queries.append(query.T.ravel())
         chosen.append(np.take_along_axis(support[:, 0].T, guess, 1).ravel())

@@ -31,7 +31,8 @@ CURVE_POINTS = 200  # per stage; the device waits for the host only at these and
 class Stage:
     name: str
     objective: Objective
-    validate: Callable[[Weights], float]  # accuracy on the validation classes
+    # The accuracy on the validation classes, and by how much it may trail an earlier one and win.
+    validate: Callable[[Weights], tuple[float, float]]
     key: Array
 
 
@@ -43,7 +44,7 @@ def train(
     description: dict[str, Any],
     checkpoint_every: int,
 ) -> Weights:
-    """Run or resume a stage. Returns its weights that did best on the validation classes."""
+    """Run or resume a stage. Returns its weights that validation chose."""
     steps = stage.objective.options.steps
     state = step.initial_state(stage.objective, weights, stage.key)
     about = {"stage": stage.name, "step": 0, "seconds": 0.0, "best": None, "curve": []}
@@ -91,9 +92,10 @@ class History:
         if not self._stage.objective.options.validations:
             self.best, self.about["best"] = candidate, {"step": done, "accuracy": None}
             return {}
-        accuracy = self._stage.validate(candidate)
+        accuracy, noise = self._stage.validate(candidate)
         say(f"{self._stage.name} step {done:,}: validation accuracy {accuracy:.2f}%")
-        if not self.about["best"] or accuracy > self.about["best"]["accuracy"]:
+        earlier = (point["validation"] for point in self.about["curve"] if "validation" in point)
+        if accuracy + noise > max(earlier, default=-1):
             self.best, self.about["best"] = candidate, {"step": done, "accuracy": accuracy}
         return {"validation": accuracy}
 

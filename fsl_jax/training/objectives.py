@@ -22,6 +22,7 @@ from fsl_jax.training.batch import Batch, EpisodeBatch, Metrics, Share, Teacher
 from fsl_jax.training.terms import (
     AVERAGE,
     GlobalLoss,
+    JointLoss,
     MetricLoss,
     QueryGlobalLoss,
     RotationLoss,
@@ -216,10 +217,14 @@ class WholeClass(Objective):
             yield rows, Labels(classes[rows])
 
     def _own_terms(self) -> dict[str, Term]:
+        if self.options.joint_weight and self.options.rotation_weight:
+            raise UserError(
+                "pretrain.joint_weight predicts the rotation too. Set rotation_weight=0."
+            )
+        smoothing = self.options.label_smoothing
         return {
-            "global": GlobalLoss(
-                self.options.global_weight, smoothing=self.options.label_smoothing
-            ),
+            "global": GlobalLoss(self.options.global_weight, smoothing=smoothing),
+            "joint": JointLoss(self.options.joint_weight, smoothing=smoothing),
             "rotation": RotationLoss(self.options.rotation_weight),
         }
 

@@ -14,9 +14,11 @@ def learning_rate(stage: StageSettings) -> optax.Schedule:
     def schedule(step: Any) -> Array:
         progress = step / max(stage.steps, 1)
         factor = jnp.float32(1)
+        decayed = jnp.clip((progress - stage.warmup) / (1 - stage.warmup), 0, 1)
         if stage.schedule == "cosine":
-            decayed = jnp.clip((progress - stage.warmup) / (1 - stage.warmup), 0, 1)
             factor = (1 + jnp.cos(jnp.pi * decayed)) / 2
+        elif stage.schedule == "linear":
+            factor = 1 - decayed
         else:
             for milestone, value in sorted(zip(stage.milestones, stage.factors, strict=True)):
                 factor = jnp.where(step >= round(milestone * stage.steps), value, factor)

@@ -67,6 +67,24 @@ class RotationLoss(Term):
         return jax.vmap(quarter_turns)(batch.images, _turns(batch))
 
 
+class JointLoss(RotationLoss):
+    """Each class in each of four turns is a class of its own (Lee et al., 2020), at each position.
+
+    Unlike with two separate losses, no capacity goes into recognising a class whichever way up.
+    """
+
+    smoothing: float = 0.0
+
+    @nn.compact
+    def __call__(self, batch: Batch) -> Array:
+        upright = batch.classify(batch.tokens)
+        classes = upright.shape[-1]
+        logits = jnp.concatenate([upright, nn.Dense(3 * classes, name="turned")(batch.tokens)], -1)
+        targets = _turns(batch) * classes + batch.labels
+        batch.record("accuracy", 100.0 * (logits.mean(1).argmax(-1) == targets))
+        return _smoothed_cross_entropy(logits, targets, self.smoothing)
+
+
 class MetricLoss(Term):
     """The head's own loss on each episode."""
 

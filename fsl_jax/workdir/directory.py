@@ -40,6 +40,7 @@ FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may chan
     "eval.self_training",
     "eval.corruption",
 )
+STAY_OFF = ("data.max_image_size", "validation.prefer_last")  # as in every run of format 1
 
 
 class Trained(NamedTuple):
@@ -109,8 +110,8 @@ class Workdir:
             there = loading.from_stored(stored["config"], stored["format"])
             if config.precision == "auto":
                 config.precision = there.precision
-            if not there.data.max_image_size:  # its images must stay as they were
-                config.data.max_image_size = 0
+            began = loading.flatten(there)
+            config.update_from_flattened_dict({k: began[k] for k in STAY_OFF if not began[k]})
             self.check(config)
         return stored or {}
 
