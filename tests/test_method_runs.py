@@ -129,9 +129,9 @@ def test_a_new_run_starts_from_anothers_backbone(pretrained, tmp_path):
 def test_simpleshot_is_tested_around_the_mean_of_the_training_classes(
     pretrained, tmp_path, monkeypatch
 ):
-    evaluate, tested = assessment.evaluate, []
+    evaluate, tested = assessment.outcomes, []
     monkeypatch.setattr(
-        assessment, "evaluate", lambda *args: tested.append(args) or evaluate(*args)
+        assessment, "outcomes", lambda *args: tested.append(args) or evaluate(*args)
     )
     experiment.retest(shutil.copytree(pretrained, tmp_path / "run"), {})
     config = Workdir(pretrained).trained().config
