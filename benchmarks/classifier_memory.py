@@ -4,11 +4,11 @@ python benchmarks/classifier_memory.py
 """
 
 import math
+import multiprocessing
 import resource
 
 import jax
 import numpy as np
-from measure import isolated
 
 from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.examples import Examples
@@ -42,4 +42,5 @@ def measured(head: str, ways: int, shots: int, positions: int, channels: int) ->
 
 if __name__ == "__main__":
     for case in CASES:
-        print(*case, isolated(measured, *case), flush=True)
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            print(*case, fresh.apply(measured, case), flush=True)

@@ -155,8 +155,8 @@ class Examples:
             raise UserError(f"Remove or replace these examples: {some(faults, 50)}.")
         rows = [*zip(self.labels, self.digests, self.names, strict=True), *fresh]
         order = sorted(range(len(rows)), key=rows.__getitem__)
-        labels, digests, names = map(list, zip(*(rows[i] for i in order), strict=True))
-        return Examples(np.stack([tokens[i] for i in order]), labels, digests, names, levels.known)
+        classes, digests, names = map(list, zip(*(rows[i] for i in order), strict=True))
+        return Examples(np.stack([tokens[i] for i in order]), classes, digests, names, levels.known)
 
 
 NO_EXAMPLES = Examples(np.empty((0, 0, 0), np.float32), [], [], [], {})

@@ -185,9 +185,7 @@ class Checkpoints:
                 return self._verified(step, arrays)
             except MemoryError:
                 raise
-            except (
-                Exception
-            ) as error:  # damage comes as any error of Orbax, TensorStore or a parser
+            except Exception as error:  # damage comes as any error, of Orbax or of a parser
                 obstacle = _obstacle(error, self._directory / str(step))
             if suspect and not obstacle:
                 return None
