@@ -6,6 +6,7 @@ python benchmarks/classifier_memory.py
 import math
 import multiprocessing
 import resource
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -42,5 +43,5 @@ def measured(head: str, ways: int, shots: int, positions: int, channels: int) ->
 
 if __name__ == "__main__":
     for case in CASES:
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            print(*case, fresh.apply(measured, case), flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            print(*case, fresh.submit(measured, *case).result(), flush=True)
