@@ -18,4 +18,8 @@ def get_config(spec: str = "") -> ConfigDict:
     if config.recipe in ("small", "fast") and not is_demo(config):
         # One model serves 1 and 5 shots, and most of the learning is the head's.
         config.train.update(shots=3, queries=4, learning_rate=3e-3, backbone_rate=0.03)
+    if config.recipe == "strong":
+        # Faster rates spoil projections this wide.
+        config.head.key_width = 256
+        config.train.update(steps=300, shots=3, queries=4, learning_rate=1e-4)
     return config
