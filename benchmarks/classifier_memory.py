@@ -3,6 +3,7 @@
 python benchmarks/classifier_memory.py
 """
 
+import functools
 import math
 import multiprocessing
 import resource
@@ -44,4 +45,4 @@ def measured(head: str, ways: int, shots: int, positions: int, channels: int) ->
 if __name__ == "__main__":
     for case in CASES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            print(*case, fresh.submit(measured, *case).result(), flush=True)
+            print(*case, fresh.submit(functools.partial(measured, *case)).result(), flush=True)
