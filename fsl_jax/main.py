@@ -16,9 +16,10 @@ VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "train": "train a model, then test it (the default)",
     "eval": "test a finished run again",
     "predict": "classify your own photos from a few examples",
+    "embed": "write the features of images to a file",
     "report": "draw a finished run's figures and page",
     "compare": "compare runs on identical episodes",
-    "sweep": "run a table of either paper",
+    "sweep": "run a study, or a table of either paper",
 }
 OVERRIDE = "--config."
 LESS_MEMORY = (

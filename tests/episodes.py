@@ -5,6 +5,7 @@ import numpy as np
 
 from fsl_jax import heads
 from fsl_jax.heads.variables import variable_shapes
+from fsl_jax.learners.base import Learner
 
 PARAMETER_FREE = ("ridge", "logistic", "simpleshot", "matching", "dn4", "deepemd", "tim", "pt_map")
 
@@ -27,6 +28,10 @@ def random_variables(head, token_shape):
     shapes = variable_shapes(head, token_shape)
     if isinstance(head, heads.CentredHead):
         shapes["training"] = {"mean": np.empty(token_shape[-1])}
+    if isinstance(head, Learner):
+        shapes["blocks"] = jax.eval_shape(
+            head.blocks.init, jax.random.key(0), np.empty((1, *token_shape))
+        )
 
     def draw(path, like):
         if path[-1].key in ("var", "scale"):

@@ -1,8 +1,10 @@
+import csv
+
 import numpy as np
 import pytest
 from helpers import run_program
 
-from fsl_jax.evaluation import compare, published, results
+from fsl_jax.evaluation import compare, formats, published, results
 from fsl_jax.evaluation.intervals import Outcome
 from fsl_jax.main import main
 from fsl_jax.workdir import Workdir
@@ -30,16 +32,22 @@ ROW = {
     "parameters": 1234,
     "flops": 2_500_000_000,
 }
-DESCRIPTION = {"config": {}, "fingerprint": ROW["fingerprint"]}
+DESCRIPTION = {"config": {"head": {"name": "protonet"}}, "fingerprint": ROW["fingerprint"]}
 EPISODES = np.random.default_rng(0).uniform(20, 80, 400)
 
 
-def store(path, accuracies=EPISODES, influence=0.0, **changes):
+def store(path, accuracies=EPISODES, influence=0.0, config=None, **changes):
     workdir = Workdir(path)
-    workdir.write_json("config.json", DESCRIPTION)
+    workdir.write_json(
+        "config.json", DESCRIPTION | {"config": DESCRIPTION["config"] | (config or {})}
+    )
     row = ROW | {"accuracy": accuracies.mean(), "ci95": 1.7, "ci95_images": 2.5} | changes
     results.add(workdir, [row], [Outcome(accuracies, np.full((2, 100), influence))])
     return str(path)
+
+
+def markdown(entries):
+    return formats.markdown(compare.tables(entries))
 
 
 def lines(text):
@@ -65,7 +73,7 @@ def test_the_interval_is_that_of_the_paired_difference(capsys):
 @pytest.mark.parametrize("field", compare.TABLE_FIELDS)
 def test_results_on_other_episodes_are_never_subtracted(field):
     other = {"fingerprint": "fedcba9876543210", "split": "val", "labeled_fraction": 0.4}
-    text = compare.tables(compare.of_runs([store("a"), store("b", **{field: other.get(field, 7)})]))
+    text = markdown(compare.of_runs([store("a"), store("b", **{field: other.get(field, 7)})]))
     assert "1-shot difference" not in text
     first, second = (line for line in text.splitlines() if line.startswith("cifar_fs"))
     assert first != second  # a reader can see why
@@ -75,7 +83,7 @@ def test_shots_are_columns_and_pair_only_with_their_own():
     store("a")
     store("a", EPISODES + 10, shots=5)
     store("b", EPISODES + 13, shots=5)
-    header, _, second = lines(compare.tables(compare.of_runs(["a", "b"])))
+    header, _, second = lines(markdown(compare.of_runs(["a", "b"])))
     assert dict(zip(header, second, strict=True)) == {
         "": "b: protonet",
         "1-shot": "",
@@ -89,7 +97,7 @@ def test_everything_tested_on_one_run_has_a_line_of_its_own():
     store("a", head={"name": "protonet", "scale": 2.0})
     store("a", method="tim", head={"name": "tim"}, transductive="tim")
     store("a", transductive="self_training", corruption="blur")
-    assert [line[0] for line in lines(compare.tables(compare.of_runs(["a"])))[1:]] == [
+    assert [line[0] for line in lines(markdown(compare.of_runs(["a"])))[1:]] == [
         "a: protonet, head.scale=1.0",
         "a: protonet, head.scale=2.0",
         "a: tim, transductive",
@@ -97,8 +105,37 @@ def test_everything_tested_on_one_run_has_a_line_of_its_own():
     ]
 
 
+def test_seeds_of_one_experiment_share_a_line(capsys):
+    def trained(name, seed, source, gain, **config):
+        config |= {"seed": seed, "backbone": {"from_run": source}}
+        return store(name, EPISODES + gain, config=config)
+
+    pre = [store(f"pre{seed}", config={"seed": seed}) for seed in range(3)]
+    runs = [trained(f"own{seed}", seed, pre[seed], gain) for seed, gain in enumerate((1, 2, 6))]
+    runs.append(trained("other_backbone", 3, store("longer", config={"precision": "float32"}), 0))
+    runs += [trained("other_option", 3, pre[0], 0, recipe="fast"), trained("copy", 0, pre[0], 0)]
+    assert main(["compare", *pre, *runs, "--format=csv"]) == 0
+    _, own, *alone = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert (own["label"], own["seeds"], float(own["difference"])) == ("own*: protonet", "3", 3)
+    assert float(own["sd"]) == pytest.approx(7**0.5, abs=1e-3)
+    assert [(line["seeds"], line["sd"]) for line in alone] == 3 * [("1", "")]
+
+
+def test_a_method_with_only_a_published_figure_is_marked():
+    (table,) = compare.tables(compare.of_runs([store("a")]), ["MABAS", "GLoFA"])
+    assert lines(formats.markdown([table]))[2:] == [
+        ["MABAS (published figure only)", "", "73.51 (ResNet-12)"]
+    ]
+
+
+def test_a_name_stays_text_in_csv_and_latex():
+    tables = compare.tables(compare.of_runs([store(r"=a_b&50%\input{x}")]))
+    assert formats.as_csv(tables).splitlines()[1].startswith("'=a_b&")
+    assert r"=a\_b\&50\%\textbackslash{}input\{x\}: protonet & $" in formats.latex(tables)
+
+
 def test_a_name_stays_text_in_markdown():
-    _, line = lines(compare.tables(compare.of_runs([store("_a | <b>*$x$")])))
+    _, line = lines(markdown(compare.of_runs([store("_a | <b>*$x$")])))
     assert line[0] == r"\_a \| \<b>\*\$x\$: protonet"
 
 

@@ -14,9 +14,11 @@ from episodes import clustered, random_variables
 
 from fsl_jax import heads
 from fsl_jax.backbones import Backbone
+from fsl_jax.backbones.conv4 import Conv4
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import inference
 from fsl_jax.heads.base import Fitted, prepared
+from fsl_jax.learners.base import Blocks, Learner
 from fsl_jax.model.encoder import Encoder
 from fsl_jax.types import Bound, Support, Training, positions
 
@@ -33,11 +35,17 @@ OPTIONS = {name: {"name": name} for name in heads.names()} | {
     "can-mean": {"name": "can", "fusion": "mean"},
     "can-learned": {"name": "can", "fusion": "learned"},
     "relation-cross_entropy": {"name": "relation", "squared_error": False},
+    "dsn": {"name": "dsn", "dimensions": 1, "unit": True},
+    "fine_tuning": {"name": "fine_tuning", "steps": 2},
+    "fine_tuning-transductive": {"name": "fine_tuning", "steps": 2, "transductive": True},
+    "leo": {"name": "leo", "latents": 4, "steps": 2, "fine_steps": 2},
+    "maml": {"name": "maml", "steps": 2, "learning_rate": 0.1},
+    "renet": {"name": "renet", "width": 8},
     "a_users": {"name": "own_parts:Spread"},
 }
 SELF_TRAINING = [f"{name}+T" for name in ("can", "ssformers", "matching")]
 CASES = [*OPTIONS, *SELF_TRAINING]
-INDUCTIVE = [case for case in OPTIONS if not heads.find(OPTIONS[case]["name"]).transductive]
+INDUCTIVE = [case for case in OPTIONS if not heads.build(**OPTIONS[case]).transductive]
 
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-3, atol=1e-3)
 
@@ -46,6 +54,8 @@ class Subject:
     """A head with random variables, and the compiled functions that the tests share."""
 
     def __init__(self, head, self_training=False):
+        if isinstance(head, Learner):  # its tokens enter the last block of a Conv-64F
+            head = head.clone(blocks=Blocks(Conv4(widths=(8,) * 4, pools=0), first=3))
         self.head, self.self_training = head, self_training
         self.variables = random_variables(head, (POSITIONS, CHANNELS))
         self.logits = jax.jit(self.uncompiled_logits)

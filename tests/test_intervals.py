@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from fsl_jax.data.sampling import Task
 from fsl_jax.evaluation.intervals import Tally, mean_and_interval
 
 WAYS, WIDTH = 5, 12
@@ -13,15 +12,15 @@ CENTRES = np.random.default_rng(0).normal(0, 0.4, (10, WIDTH))
 def simulated(rng, classes, per_class, shots, episodes):
     """Nearest means on Gaussian classes: the outcomes on all of the features, and on half."""
     features = rng.normal(np.repeat(CENTRES[:classes], per_class, 0)).astype("f")
-    task, labels = Task(WAYS, shots, 15), np.arange(WAYS * 15) // 15
+    labels = np.arange(WAYS * 15) // 15
     chosen = rng.random((episodes, classes)).argsort()[:, :WAYS, None]
     rows = chosen * per_class + rng.random((episodes, WAYS, per_class)).argsort()[..., : shots + 15]
     support, query = rows[..., :shots], rows[..., shots:].reshape(episodes, -1)
     for x in (features, features[:, : WIDTH // 2]):
         means = x[support].mean(2).swapaxes(1, 2)
         guess = (x[query] @ means - (means**2).sum(1, keepdims=True) / 2).argmax(2)
-        tally = Tally(task, np.full(classes, per_class))
-        tally.add(np.hstack([support.reshape(episodes, -1), query]), guess == labels)
+        tally = Tally(np.full(classes, per_class), shots)
+        tally.add(support, query, guess == labels)
         yield tally.outcome()
 
 

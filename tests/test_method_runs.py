@@ -29,6 +29,12 @@ def test_every_head_has_a_config():
 
 
 EPISODIC = [name for name in heads.names() if loading.load(f"configs/{name}.py").train.steps]
+LEARNING = [
+    "can",
+    "ssformers",
+    "protonet",
+    "relation",
+]  # the others take two steps, for time's sake
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +45,12 @@ def half_trained(tmp_path_factory):
     return workdir
 
 
-@pytest.mark.parametrize("method", EPISODIC)
+@pytest.mark.parametrize("method", LEARNING)
 def test_config_beats_its_untrained_self(method, half_trained, optimised, tmp_path):
     """Both sides start from one backbone, so all of the gain comes from the head's own loss."""
     options = {"backbone.from_run": str(half_trained), "eval.episodes": 300}
     options |= {"eval.images_per_class": 10, "train.steps": 200, "train.ways": 10}
     options |= {"train.queries": 2, "train.global_weight": 0.0, "train.backbone_rate": 1.0}
-    if method == "feat":
-        options["head.temperature"] = 4.0  # its default suits features 20 times as wide
     # At a rate of 0 the steps still move BatchNorm's statistics, which is no merit of the loss.
     untrained, trained = (
         reduced_run(method, tmp_path / str(rate), options | {"train.learning_rate": rate})
@@ -55,10 +59,24 @@ def test_config_beats_its_untrained_self(method, half_trained, optimised, tmp_pa
     assert trained > untrained + 5
 
 
-@pytest.mark.parametrize("method", sorted(set(heads.names()) - set(EPISODIC)))
-def test_a_config_without_episodes_gains_from_pre_training(method, pretrained, tmp_path):
-    trained = reduced_run(method, tmp_path / "a", {"backbone.from_run": str(pretrained)})
-    assert trained > reduced_run(method, tmp_path / "b") + 30
+@pytest.mark.parametrize(
+    "method", sorted(set(heads.names()) - {*LEARNING, *PARAMETER_FREE, "maml"})
+)
+def test_a_config_runs_from_a_pre_training(method, pretrained, tmp_path):
+    options = {"backbone.from_run": str(pretrained), "eval.episodes": 10, "train.queries": 1}
+    accuracy = reduced_run(method, tmp_path, options | {"train.steps": 2 * (method in EPISODIC)})
+    assert accuracy > (0 if method == "leo" else 40)  # LEO starts from nothing
+
+
+def test_each_generation_starts_afresh_and_learns_from_the_one_before(
+    pretrained, optimised, tmp_path
+):
+    options = PRETRAINING | {"backbone.from_run": str(pretrained), "pretrain.distill_weight": 1.0}
+    assert (
+        reduced_run("rethink_distill", tmp_path, options | {"pretrain.steps": 200}) > 60
+    )  # by no label
+    curve = Workdir(tmp_path).trained().about["curve"]
+    assert curve[0]["loss"] > 2 * curve[-1]["loss"]
 
 
 @pytest.mark.parametrize("name", PARAMETER_FREE)

@@ -63,7 +63,7 @@ def folder(tmp_path_factory):
 def test_a_report_has_every_figure_and_the_runs_result(method, own, finished_run, tmp_path):
     run = shutil.copytree(finished_run(method), tmp_path / "run")
     page, figures = report(run)
-    assert figures == ALWAYS | own | {"curves"}
+    assert figures == ALWAYS | own | {"curves", "beside_protonet"}
     assert figures - {"mistakes"} <= page.values("id")
     # The run's test is small enough for the report to replay all of it.
     (row,) = results.read(Workdir(run))

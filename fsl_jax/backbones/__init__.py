@@ -6,7 +6,7 @@ import flax.linen as nn
 
 from fsl_jax import options
 from fsl_jax.backbones.base import Backbone, Preprocessing, preprocessing_of
-from fsl_jax.backbones.conv4 import Conv4
+from fsl_jax.backbones.conv4 import BareConv4, Conv4, LeakyConv4, MaxConv4
 from fsl_jax.backbones.resnet import ResNet18
 from fsl_jax.backbones.resnet10 import ResNet10
 from fsl_jax.backbones.resnet12 import PooledResNet12, StridedResNet12
@@ -15,6 +15,9 @@ from fsl_jax.errors import UserError
 
 BACKBONES: dict[str, type[Backbone]] = {  # those that train from scratch
     "conv4": Conv4,
+    "conv4_bare": BareConv4,
+    "conv4_leaky": LeakyConv4,
+    "conv4_max": MaxConv4,
     "resnet10": ResNet10,
     "resnet12": PooledResNet12,
     "resnet12_strided": StridedResNet12,

@@ -6,7 +6,7 @@ returns a map [B, h, w, C]. `training` is None at inference. It may also have th
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ class Preprocessing:
         check_choice("filter", self.filter, ("bilinear", "lanczos"))
 
 
+BLOCKS = 4
 LARGE_PHOTOS = Preprocessing(size=224, filter="lanczos")
 
 
@@ -64,6 +65,25 @@ class Backbone(nn.Module):
     @nn.nowrap
     def rematerialised(self, block: Any) -> Any:
         return nn.remat(block) if self.remat else block
+
+
+class FourBlocks(Backbone):
+    """A backbone of which some blocks can run alone, so that a learner's first ones are cached."""
+
+    strided: ClassVar[bool] = True  # whether it has convolutions with a stride
+
+    @nn.compact
+    def __call__(
+        self, images: Array, training: Training | None = None, blocks: range = range(BLOCKS)
+    ) -> Any:
+        x = images
+        for i in blocks:
+            x = self.block(i, x, training)
+        return x
+
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Any:
+        raise NotImplementedError
 
 
 def preprocessing_of(backbone: Any) -> Preprocessing:

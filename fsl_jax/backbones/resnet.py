@@ -5,7 +5,7 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from fsl_jax.backbones.base import LARGE_PHOTOS, Backbone, Preprocessing
+from fsl_jax.backbones.base import LARGE_PHOTOS, FourBlocks, Preprocessing
 from fsl_jax.layers import BatchNorm, Conv
 from fsl_jax.types import Training
 
@@ -31,7 +31,7 @@ class Block(nn.Module):
         return nn.relu(x + y)
 
 
-class ResNet(Backbone):
+class ResNet(FourBlocks):
     """The form for large photos, whose stem quarters the side. Published weights have this one."""
 
     preprocessing: Preprocessing = LARGE_PHOTOS
@@ -40,14 +40,13 @@ class ResNet(Backbone):
     widths: tuple[int, ...] = (64, 128, 256, 512)
     pools: int = 3  # so many of the stages after the first halve the map
 
-    @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Array:
-        x = self.stem(images, training)
-        for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
-            for i in range(depth):
-                stride = 2 if i == 0 and 0 < stage <= self.pools else 1
-                block, name = self.rematerialised(Block), f"layer{stage + 1}.{i}"
-                x = block(width, stride, self.bottleneck, self.dtype, name=name)(x, training)
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Array:
+        x = self.stem(x, training) if i == 0 else x
+        for j in range(self.depths[i]):
+            stride = 2 if j == 0 and 0 < i <= self.pools else 1
+            block, name = self.rematerialised(Block), f"layer{i + 1}.{j}"
+            x = block(self.widths[i], stride, self.bottleneck, self.dtype, name=name)(x, training)
         return x
 
     def stem(self, images: Array, training: Training | None) -> Array:

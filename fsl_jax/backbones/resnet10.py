@@ -4,13 +4,13 @@ It pools early, where the maps are large and the channels few, and widens only a
 in airbench (Jordan, 2024), its kernels start as the identity, which speeds up a short training.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone
+from fsl_jax.backbones.base import FourBlocks
 from fsl_jax.layers import BatchNorm, Conv, max_pool
 from fsl_jax.types import Training
 
@@ -53,21 +53,25 @@ class Block(nn.Module):
         return nn.gelu(max_pool(x) if self.pool else x)
 
 
-class ResNet10(Backbone):
+class ResNet10(FourBlocks):
+    strided: ClassVar[bool] = False
+
     widths: tuple[int, ...] = (64, 160, 384, 1024)  # of the stem, of two blocks, and of the map
     pools: int = 3  # the stem halves the map twice, and each block once
 
-    @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Array:
-        stem, *blocks, channels = self.widths
-        first = Layer(max(stem // 2, 1), self.dtype, self.pools > 0, RANDOM, name="stem1")
-        x = nn.gelu(first(images, training))
-        x = nn.gelu(Layer(stem, self.dtype, name="stem2")(x, training))
-        x = nn.gelu(Layer(stem, self.dtype, self.pools > 1, name="stem3")(x, training))
-        for i, width in enumerate(blocks, 1):
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Array:
+        width = self.widths[i]
+        if i == 0:
+            first = Layer(max(width // 2, 1), self.dtype, self.pools > 0, RANDOM, name="stem1")
+            x = nn.gelu(
+                Layer(width, self.dtype, name="stem2")(nn.gelu(first(x, training)), training)
+            )
+            return nn.gelu(Layer(width, self.dtype, self.pools > 1, name="stem3")(x, training))
+        if i < 3:
             block = self.rematerialised(Block)
-            x = block(width, self.pools > i + 1, self.dtype, name=f"block{i}")(x, training)
-        x = Conv(channels, 1, dtype=self.dtype, name="conv")(x)
+            return block(width, self.pools > i + 1, self.dtype, name=f"block{i}")(x, training)
+        x = Conv(width, 1, dtype=self.dtype, name="conv")(x)
         return nn.relu(BatchNorm(dtype=self.dtype, name="bn")(x, training))
 
     @property

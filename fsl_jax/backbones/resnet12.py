@@ -1,13 +1,13 @@
 """The two networks that the literature calls ResNet-12."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone
+from fsl_jax.backbones.base import FourBlocks
 from fsl_jax.layers import BatchNorm, Conv, drop_block, max_pool
 from fsl_jax.types import Training
 
@@ -37,42 +37,39 @@ class ResidualBlock(nn.Module):
         return nn.leaky_relu(max_pool(y) if self.pool else y, self.slope)
 
 
-class PooledResNet12(Backbone):
+class PooledResNet12(FourBlocks):
     """SSFormers' backbone: each block ends in a max-pool."""
+
+    strided: ClassVar[bool] = False
 
     widths: tuple[int, ...] = (64, 160, 320, 640)
     pools: int = 4  # the first blocks halve the map
 
-    @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Array:
-        x = images
-        for i, width in enumerate(self.widths):
-            block = self.rematerialised(ResidualBlock)
-            x = block(width, 1, i < self.pools, 0.1, self.dtype, name=f"block{i + 1}")(x, training)
-            x = _regularise(x, i, training)
-        return x
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Array:
+        block, name = self.rematerialised(ResidualBlock), f"block{i + 1}"
+        x = block(self.widths[i], 1, i < self.pools, 0.1, self.dtype, name=name)(x, training)
+        return _regularise(x, i, training)
 
     @property
     def least_size(self) -> int:
         return 2**self.pools
 
 
-class StridedResNet12(Backbone):
+class StridedResNet12(FourBlocks):
     """CAN's backbone: a stem, then blocks with stride 2."""
 
     widths: tuple[int, ...] = (64, 128, 256, 512)
     pools: int = 4  # the first blocks halve the map
 
-    @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Array:
-        x = Conv(self.widths[0], 3, 1, self.dtype, name="conv_stem")(images)
-        x = nn.relu(BatchNorm(dtype=self.dtype, name="bn_stem")(x, training))
-        for i, width in enumerate(self.widths):
-            block = self.rematerialised(ResidualBlock)
-            stride = 2 if i < self.pools else 1
-            x = block(width, stride, False, 0.0, self.dtype, name=f"block{i + 1}")(x, training)
-            x = _regularise(x, i, training)
-        return x
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Array:
+        if i == 0:
+            x = Conv(self.widths[0], 3, 1, self.dtype, name="conv_stem")(x)
+            x = nn.relu(BatchNorm(dtype=self.dtype, name="bn_stem")(x, training))
+        block, stride = self.rematerialised(ResidualBlock), 2 if i < self.pools else 1
+        x = block(self.widths[i], stride, False, 0.0, self.dtype, name=f"block{i + 1}")(x, training)
+        return _regularise(x, i, training)
 
 
 def _regularise(x: Array, block: int, training: Training | None) -> Array:

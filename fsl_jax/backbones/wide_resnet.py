@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from fsl_jax.backbones.base import Backbone
+from fsl_jax.backbones.base import FourBlocks
 from fsl_jax.layers import BatchNorm, Conv, drop_block
 from fsl_jax.types import Training
 
@@ -35,17 +35,18 @@ class WideBlock(nn.Module):
         return (x + y).astype(self.dtype)
 
 
-class WideResNet(Backbone):
+class WideResNet(FourBlocks):
     widths: tuple[int, ...] = (16, 160, 320, 640)  # the stem's, and the three groups'
     pools: int = 2  # so many of the groups after the first halve the map
 
-    @nn.compact
-    def __call__(self, images: Array, training: Training | None = None) -> Array:
-        x = Conv(self.widths[0], dtype=self.dtype, name="conv_stem")(images)
-        for group, width in enumerate(self.widths[1:]):
-            for i in range(BLOCKS_PER_GROUP):
-                stride = 2 if i == 0 and 0 < group <= self.pools else 1
-                number = group * BLOCKS_PER_GROUP + i + 1
-                block = self.rematerialised(WideBlock)
-                x = block(width, stride, number, self.dtype, name=f"block{number}")(x, training)
-        return nn.relu(BatchNorm(name="bn")(x, training))
+    @nn.nowrap
+    def block(self, i: int, x: Array, training: Training | None) -> Array:
+        if i == 0:
+            return Conv(self.widths[0], dtype=self.dtype, name="conv_stem")(x)
+        for j in range(BLOCKS_PER_GROUP):
+            stride = 2 if j == 0 and 1 < i <= self.pools + 1 else 1
+            number, block = (i - 1) * BLOCKS_PER_GROUP + j + 1, self.rematerialised(WideBlock)
+            x = block(self.widths[i], stride, number, self.dtype, name=f"block{number}")(
+                x, training
+            )
+        return nn.relu(BatchNorm(name="bn")(x, training)) if i == 3 else x

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -53,12 +54,15 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def audit(head: Bound, table: Array, examples: Examples) -> Audit:
+def audit(head: Bound, table: Array, examples: Examples, plain: Examples) -> Audit:
+    """`table` holds the examples' tokens. Those of `plain` are the whole backbone's."""
     count = len(examples.labels)
     guess, own_probability, sharpness = np.full(count, -1), np.ones(count), 1.0
     if count > len(examples.classes):
         # A transductive head cannot judge one photo alone. Its own probabilities stay as they are.
         judge = REFERENCE if head.module.transductive else head
+        if judge is not head and plain is not examples:
+            table, examples = jax.device_put(plain.tokens), plain
         every = -(-count // min(MOST_CALIBRATING, MOST_LOGITS // len(examples.classes)))
         sample = list(_leave_out(judge, table, examples, every))
         rows, logits = map(np.concatenate, zip(*sample, strict=True))
@@ -68,7 +72,7 @@ def audit(head: Bound, table: Array, examples: Examples) -> Audit:
             guess[rows], own = logits.argmax(1), (np.arange(len(rows)), examples.indices[rows])
             own_probability[rows] = np.exp(log_softmax(fitted * logits)[own])
         sharpness = fitted if judge is head else 1.0
-    return Audit(guess, own_probability, _nearest_other(examples.vectors), np.array([sharpness]))
+    return Audit(guess, own_probability, _nearest_other(plain.vectors), np.array([sharpness]))
 
 
 def _leave_out(

@@ -19,6 +19,7 @@ from fsl_jax.classifier.examples import (
     batched,
     embed,
     read,
+    unadapted,
     unit_vectors,
 )
 from fsl_jax.data.readers.images import Source, UnreadableImage
@@ -63,7 +64,7 @@ class Classifier:
 
     @functools.cached_property
     def audit(self) -> Audit:
-        return self.stored_audit or audit.audit(self._head, self._table, self.examples)
+        return self.stored_audit or audit.audit(self._head, self._table, self.examples, self._plain)
 
     @property
     def leave_one_out_accuracy(self) -> float:
@@ -125,6 +126,7 @@ class Classifier:
     def answers(self, query: np.ndarray, self_training: bool = False) -> list[Answer]:
         """An answer for each query, from its tokens [Q, P, C]."""
         logits, extras = self._scorer(query, self_training)
+        query = unadapted(self.network, query)
         _, ways, shots = self._scorer.rows.shape
         shots += self_training * ROUNDS[-1] * len(query) / ways
         scale = self.audit.sharpness * audit.usual_scale(self._head.module, shots)
@@ -133,7 +135,7 @@ class Classifier:
         probabilities = np.exp(audit.log_softmax(scale * logits))
         answers = []
         for i, vector in enumerate(unit_vectors(query)):
-            similarity = self.examples.vectors @ vector
+            similarity = self._plain.vectors @ vector
             nearest = np.argsort(-similarity)[:NEAREST].copy()
             own = {name: values[i] for name, values in extras.items()}
             answers.append(Answer(probabilities[i], nearest, similarity[nearest], own))
@@ -150,7 +152,15 @@ class Classifier:
 
     @functools.cached_property
     def _reference(self) -> scoring.Scorer:
-        return scoring.Scorer(audit.REFERENCE, self._table, self._scorer.rows)
+        table = self._table if self._plain is self.examples else jax.device_put(self._plain.tokens)
+        return scoring.Scorer(audit.REFERENCE, table, self._scorer.rows)
+
+    @functools.cached_property
+    def _plain(self) -> Examples:
+        """The examples as the whole backbone sees them, whatever the head."""
+        tokens = unadapted(self.network, self.examples.tokens)
+        same = tokens is self.examples.tokens
+        return self.examples if same else dataclasses.replace(self.examples, tokens=tokens)
 
     @functools.cached_property
     def _head(self) -> Bound:

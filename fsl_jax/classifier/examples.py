@@ -17,9 +17,12 @@ from fsl_jax.data.readers.images import Source, UnreadableImage, levels_of, read
 from fsl_jax.data.readers.levels import Levels, Range
 from fsl_jax.errors import UserError, some
 from fsl_jax.evaluation import inference
+from fsl_jax.learners.base import Learner
 from fsl_jax.model.network import Network
 from fsl_jax.ops.resample import enlarge
+from fsl_jax.runtime import precision
 from fsl_jax.runtime.console import progress
+from fsl_jax.types import Variables
 
 MOST_CLASSES = 5000
 MOST_BYTES = 4e9  # of the examples' tokens
@@ -81,6 +84,22 @@ def embed(
     batches = map(filled, batched(images, size))
     for batch, (tokens,) in inference.embed_batches(network.encoder, [None], batches):
         yield from in_places(tokens, batch)
+
+
+def unadapted(network: Network, tokens: np.ndarray) -> np.ndarray:
+    """The tokens [B, P, C] of the whole backbone. A learner's own are from halfway through it."""
+    head, variables = network.head
+    if not isinstance(head, Learner):
+        return tokens
+    size = inference.images_per_call(network.model.encoder)
+    parts = [_finished(head, variables, padded(part, size)) for part in batched(tokens, size)]
+    return np.concatenate(parts)[: len(tokens)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@precision.exact
+def _finished(head: Learner, variables: Variables, tokens: np.ndarray) -> Any:
+    return head.apply(variables, tokens, method="unadapted")
 
 
 def unit_vectors(tokens: np.ndarray) -> np.ndarray:

@@ -23,19 +23,25 @@ from fsl_jax.model.network import Network
 from fsl_jax.types import with_empty_parts
 
 FORMAT = 2
+TORCH_SUFFIXES = (".pth", ".pt", ".tar")
 KEY = "fsl_jax.classifier"  # in the file's metadata
 
 
-def open_classifier(source: str | Path, head: str | None, options: Mapping[str, Any]) -> Classifier:
+def open_classifier(
+    source: str | Path, head: str | None, options: Mapping[str, Any], dataset: str = ""
+) -> Classifier:
     """A saved classifier; or one with no examples yet, from anything `open_network` takes."""
     options = {**options, "head.name": head} if head else options
-    if not Path(source).expanduser().is_file():
-        return Classifier(open_network(os.fspath(source)).changed(options))
+    if not Path(source).expanduser().is_file() or _is_checkpoint(Path(source).expanduser()):
+        given = {name: value for name, value in options.items() if name == "backbone.saved_by"}
+        network = open_network(os.fspath(source), dataset, *given.values())
+        return Classifier(network.changed({k: v for k, v in options.items() if k not in given}))
     saved = load(source)
     if not options:
         return saved
     network = saved.network.changed(options)
-    if network.settings.features != saved.network.settings.features:
+    blocks = {each.model.encoder.blocks for each in (network, saved.network)}
+    if network.settings.features != saved.network.settings.features or len(blocks) > 1:
         raise UserError(
             f"The examples in {source} were embedded as other features than these options need. "
             "Make a new classifier from the photos."
@@ -106,6 +112,10 @@ def check_keeps(path: Path, examples: Examples, folder: Path | None) -> None:
             f"{path} holds other examples, of {some(sorted(lost))}, which would be lost. To add to "
             f"it, give --model={path} too. To replace it, delete it first."
         )
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.suffix in TORCH_SUFFIXES and _about(path) is None
 
 
 def _about(path: Path) -> dict[str, Any] | None:

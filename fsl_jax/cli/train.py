@@ -5,7 +5,8 @@ examples:
   fsl-jax --config=configs/can.py:cifar_fs,small --config.data.path=DIR --workdir=RUN
   fsl-jax --config=configs/ssformers.py:mini_imagenet --config.data.path=DIR --config.train.shots=5
 
-datasets: glyphs, cifar_fs, fc100, mini_imagenet, tiered_imagenet, cub, omniglot, folder, tfds
+datasets: glyphs, cifar_fs, fc100, mini_imagenet, tiered_imagenet, cub, omniglot, folder, tfds,
+          features (an .npz file of them, in place of images)
 recipes:  small and strong (for a CPU), fast (for one accelerator), paper, paper_conv,
           paper_semi, pretrained (on a frozen DINOv2)
 

@@ -8,6 +8,7 @@ from fsl_jax import backbones, heads, options
 from fsl_jax.config.defaults import COMMON_BACKBONE_OPTIONS, PART_LISTS
 from fsl_jax.config.settings import SECTIONS, STAGES, Part, RunSettings, Settings
 from fsl_jax.data.augment import Augment
+from fsl_jax.data.settings import FEATURES
 from fsl_jax.errors import UserError, some
 
 
@@ -60,6 +61,20 @@ def _read_backbone(values: dict[str, Any]) -> None:
 def _check_together(settings: Settings) -> None:
     if not settings.features.grids:
         raise UserError("features.grids is empty. Give at least one grid, as in 3,2.")
+    ways = settings.eval.ways
+    if not all(isinstance(n, int) for n in (ways if isinstance(ways, tuple) and ways else [ways])):
+        raise UserError(f"eval.ways takes whole numbers, like 5 or 5,10,20, not {ways}.")
+    if {len(settings.backbone.mean), len(settings.backbone.std)} - {0, 3}:
+        raise UserError("backbone.mean and backbone.std take 3 numbers: for red, green and blue.")
+    if settings.eval.varying and (settings.eval.unlabeled or settings.eval.dirichlet):
+        raise UserError("With eval.varying, leave eval.unlabeled and eval.dirichlet at 0.")
+    if settings.data.name == FEATURES and (
+        settings.pretrain.steps or settings.backbone.from_run or settings.eval.corruption
+    ):
+        raise UserError(
+            "Features have no backbone or pixels, so leave pretrain.steps, backbone.from_run and "
+            "eval.corruption unset."
+        )
     size = settings.data.image_size
     if settings.features.kind == "pyramid" and max(settings.features.grids) > size:
         raise UserError(f"features.grids is finer than images of {size} pixels.")
@@ -78,7 +93,7 @@ def _check_together(settings: Settings) -> None:
 
 def _check_head(settings: Settings) -> None:
     name, kind = settings.head.name, settings.features.kind
-    head = heads.find(name)
+    head = heads.build(name, **settings.head.options)
     if kind not in head.feature_kinds:
         raise UserError(
             f"{name} cannot use features.kind={kind}. Choose from: {', '.join(head.feature_kinds)}."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from fsl_jax import backbones, heads, options
 from fsl_jax.config.settings import SECTIONS, STAGES, BackboneSettings, RunSettings
@@ -20,6 +20,7 @@ def defaults(head: str) -> ConfigDict:
     values["features"]["kind"] = heads.find(head).feature_kinds[0]
     for stage in STAGES:
         values[stage] |= {"augment": options.defaults(Augment)} | {name: {} for name in PART_LISTS}
+    values["eval"]["ways"] = FieldReference(values["eval"]["ways"], object)  # one, or several
     return ConfigDict(values)
 
 
@@ -52,7 +53,7 @@ def switch_backbone(config: ConfigDict, name: str) -> None:
     values = {key: config.backbone[key] for key in COMMON_BACKBONE_OPTIONS} | {"name": name}
     if module := backbones.find_own(name):
         own = options.defaults(module)
-        if taken := own.keys() & {"frozen", "from_run", "architecture"}:
+        if taken := own.keys() & {"frozen", "from_run", "saved_by", "architecture", "given_shape"}:
             raise UserError(
                 f"fsl_jax has its own backbone.{min(taken)}. Rename that field of {name}."
             )

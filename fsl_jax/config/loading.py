@@ -11,8 +11,11 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+from fsl_jax import heads
+from fsl_jax.backbones import torch_files
 from fsl_jax.config import defaults, recipes
 from fsl_jax.config.settings import STAGES
+from fsl_jax.data.settings import FEATURES
 from fsl_jax.errors import UserError, suggest
 from fsl_jax.runtime import devices
 
@@ -56,9 +59,19 @@ def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     defaults.complete_backbone(config)
     files_head = config.head.name
     override(config, overrides)
-    if config.recipe == "pretrained":
+    if config.recipe in ("pretrained", FEATURES):
         recipes.follow_head(config, files_head, overrides)
+    if torch_files.is_one(config.backbone.from_run):
+        override(
+            config, {k: v for k, v in from_torch(config).options.items() if k not in overrides}
+        )
     return config
+
+
+def from_torch(config: ConfigDict) -> torch_files.Imported:
+    """What the PyTorch checkpoint that `backbone.from_run` names gives to this run."""
+    head, backbone = heads.find(config.head.name), config.backbone
+    return torch_files.read(backbone.from_run, backbone.saved_by, config.data.name, head.from_torch)
 
 
 def _refuse_relabelling(config: ConfigDict, file: str, overrides: Mapping[str, Any]) -> None:
@@ -111,7 +124,12 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
         if name not in known:
             hint = suggest(name, known) or " docs/configuration.md lists the options."
             raise UserError(f"There is no option {name}.{hint}")
-        config.update_from_flattened_dict({name: _convert(name, value, known[name])})
+        if name == "eval.ways":  # one number, or several
+            ways = _convert(name, value, ())
+            with config.ignore_type():
+                config.eval.ways = ways[0] if len(ways) == 1 else ways
+        else:
+            config.update_from_flattened_dict({name: _convert(name, value, known[name])})
     defaults.resolve(config)
 
 

@@ -9,9 +9,10 @@ from fsl_jax import heads
 from fsl_jax.backbones import pretrained
 from fsl_jax.config.defaults import defaults, part
 from fsl_jax.config.settings import Settings
-from fsl_jax.data.settings import DATASETS, Preset
+from fsl_jax.data.settings import DATASETS, FEATURES, Preset
 from fsl_jax.errors import UserError, check_choice
 from fsl_jax.heads.variables import variable_shapes
+from fsl_jax.learners.base import Learner
 
 __all__ = ["RECIPES", "caveat", "follow_head", "is_demo", "part", "recipe"]
 
@@ -35,8 +36,10 @@ def recipe(head: str, spec: str = "") -> ConfigDict:
     dataset = dataset or "glyphs"
     check_choice("dataset", dataset, DATASETS)
     preset = DATASETS[dataset]
-    name = name or ("paper" if preset.benchmark else "small")
+    name = name or (FEATURES if dataset == FEATURES else "paper" if preset.benchmark else "small")
     check_choice("recipe", name, RECIPES)
+    if (name == FEATURES) != (dataset == FEATURES):
+        raise UserError(f"The dataset and the recipe `{FEATURES}` go together, unlike {spec!r}.")
 
     config = defaults(head)
     config.recipe = name
@@ -44,7 +47,12 @@ def recipe(head: str, spec: str = "") -> ConfigDict:
     config.features.flip_patches = preset.flip
     config.pretrain.augment.flip = config.train.augment.flip = preset.flip
     config.validation.prefer_last = not name.startswith("paper")
+    config.train.cache_features = not name.startswith("paper")
     RECIPES[name](config, preset)
+    if issubclass(heads.find(head), Learner) and not (
+        config.pretrain.steps or config.backbone.frozen
+    ):
+        _pretrain_conv(config)  # which gives BatchNorm the statistics that a learner keeps
     return config
 
 
@@ -65,17 +73,17 @@ def caveat(settings: Settings) -> str:
 
 
 def follow_head(config: ConfigDict, files_head: str, overrides: Collection[str]) -> None:
-    """Under `pretrained`, decide again what depends on the head, now that its options are final.
+    """With no backbone to train, decide again what depends on the head, now that its options are final.
 
     What the config file or the `overrides` chose stays.
     """
-    if config.head.name != files_head:
+    if config.head.name != files_head and config.recipe != FEATURES:
         for name, value in _pretrained_features(config.features.kind).items():
             if f"features.{name}" not in overrides:
                 config.features[name] = value
-    as_in_recipe = config.train.steps == _pretrained_steps(heads.build(files_head))
+    as_in_recipe = config.train.steps == _frozen_steps(config, heads.build(files_head))
     if as_in_recipe and "train.steps" not in overrides:
-        config.train.steps = _pretrained_steps(heads.build(**config.head.to_dict()))
+        config.train.steps = _frozen_steps(config, heads.build(**config.head.to_dict()))
 
 
 def _pretrained_features(kind: str) -> dict[str, Any]:
@@ -85,9 +93,17 @@ def _pretrained_features(kind: str) -> dict[str, Any]:
     return {"kind": "map", "size": pretrained.SIZE // 2}
 
 
-def _pretrained_steps(head: heads.Head) -> int:
+def _frozen_steps(config: ConfigDict, head: heads.Head) -> int:
+    """Only a head that has parameters trains."""
     shape = (1 if head.feature_kinds[0] == "vector" else PRETRAINED_CELLS, PRETRAINED_WIDTH)
-    return 300 if not head.transductive and "params" in variable_shapes(head, shape) else 0
+    steps = 2000 if config.recipe == FEATURES else 300
+    return steps if head.trainable and "params" in variable_shapes(head, shape) else 0
+
+
+def _short_episodic_stage(config: ConfigDict, steps: int, rate: float, validations: int) -> None:
+    """AdamW on top of a pre-training, with the backbone at a tenth of the head's rate."""
+    config.train.update(steps=steps, learning_rate=rate, validations=validations)
+    config.train.update(optimizer="adamw", backbone_rate=0.1, weight_decay=0.0, warmup=0.05)
 
 
 def _keep_pixels(config: ConfigDict, preset: Preset) -> None:
@@ -149,9 +165,7 @@ def _paper_semi(config: ConfigDict, preset: Preset) -> None:
     config.eval.unlabeled = 20
 
 
-def _small(config: ConfigDict, preset: Preset) -> None:
-    """Conv-64F at 32 pixels, for a CPU."""
-    config.backbone.pools = 3
+def _pretrain_conv(config: ConfigDict) -> None:
     config.pretrain.update(
         steps=12_000,
         optimizer="muon",
@@ -161,15 +175,13 @@ def _small(config: ConfigDict, preset: Preset) -> None:
         label_smoothing=0.1,
     )
     config.pretrain.augment.min_area = 0.25
-    config.train.update(
-        steps=400,
-        optimizer="adamw",
-        learning_rate=1e-3,
-        backbone_rate=0.1,
-        weight_decay=0.0,
-        warmup=0.05,
-        validations=3,
-    )
+
+
+def _small(config: ConfigDict, preset: Preset) -> None:
+    """Conv-64F at 32 pixels, for a CPU."""
+    config.backbone.pools = 3
+    _pretrain_conv(config)
+    _short_episodic_stage(config, 400, 1e-3, 3)
     config.validation.images_per_class = 150
     if is_demo(config):
         config.backbone.update(widths=(32, 64, 64, 64), pools=2)
@@ -199,15 +211,7 @@ def _strong(config: ConfigDict, preset: Preset) -> None:
         joint_weight=1.0,
     )
     config.pretrain.augment.update(min_area=0.3, jitter=0.3)
-    config.train.update(
-        steps=400,
-        optimizer="adamw",
-        learning_rate=1e-3,
-        backbone_rate=0.1,
-        weight_decay=0.0,
-        warmup=0.05,
-        validations=2,
-    )
+    _short_episodic_stage(config, 400, 1e-3, 2)
     config.checkpoint_every = 250
     config.validation.images_per_class = 150
 
@@ -228,15 +232,8 @@ def _fast(config: ConfigDict, preset: Preset) -> None:
         rotation_weight=1.0,
     )
     config.pretrain.augment.update(min_area=0.2, jitter=0.4)
-    config.train.update(
-        steps=1000,
-        episodes_per_step=2,
-        optimizer="adamw",
-        learning_rate=5e-4,
-        backbone_rate=0.1,
-        weight_decay=0.0,
-        warmup=0.05,
-    )
+    _short_episodic_stage(config, 1000, 5e-4, 5)
+    config.train.episodes_per_step = 2
     config.checkpoint_every = 5000
     config.validation.images_per_class = 300
 
@@ -247,17 +244,15 @@ def _pretrained(config: ConfigDict, preset: Preset) -> None:
     config.features.update(_pretrained_features(config.features.kind))
     if preset.image_size > 32:  # the files may hold more pixels than the benchmarks use
         config.data.image_size = pretrained.SIZE
-    config.train.update(
-        steps=_pretrained_steps(heads.build(config.head.name)),
-        optimizer="adamw",
-        learning_rate=1e-4,
-        backbone_rate=0.1,
-        weight_decay=0.0,
-        warmup=0.05,
-        validations=3,
-    )
+    _short_episodic_stage(config, _frozen_steps(config, heads.build(config.head.name)), 1e-4, 3)
     config.validation.update(episodes=500, images_per_class=50)
     config.eval.update(episodes=2000, images_per_class=100)
+
+
+def _features(config: ConfigDict, preset: Preset) -> None:
+    """Features from elsewhere, on which only a head with parameters trains."""
+    config.backbone.update(name="identity", frozen=True)
+    _short_episodic_stage(config, _frozen_steps(config, heads.build(config.head.name)), 1e-3, 5)
 
 
 RECIPES = {
@@ -268,4 +263,5 @@ RECIPES = {
     "strong": _strong,
     "fast": _fast,
     "pretrained": _pretrained,
+    FEATURES: _features,
 }

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fsl_jax.backbones.torch_files import SAVERS
 from fsl_jax.data.augment import CORRUPTIONS, Augment
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.settings import DataSettings
@@ -16,6 +17,7 @@ from fsl_jax.options import option
 from fsl_jax.types import FEATURE_KINDS
 
 STAGES = ("pretrain", "train")
+DISTILL = "distill"
 MOST_IN_EPISODE, MOST_EPISODES = 10_000, 10**8
 
 
@@ -34,7 +36,12 @@ class BackboneSettings:
     remat: bool = False
     frozen: bool = False
     from_run: str = ""
+    saved_by: str = option("", choices=("", *SAVERS))
+    mean: tuple[float, ...] = option((), -10, 10)
+    std: tuple[float, ...] = option((), 1e-3, 10)
+    crop: float = option(1.0, 0.1, 1)
     architecture: str = ""
+    given_shape: tuple[int, ...] = option((), 1)
     own: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # a user's module's fields
 
 
@@ -78,6 +85,9 @@ class PretrainSettings(StageSettings):
     global_weight: float = option(1.0)
     rotation_weight: float = option(0.0)
     joint_weight: float = option(0.0)
+    generations: int = option(0, most=20)
+    distill_weight: float = option(0.5, most=1)
+    distill_temperature: float = option(4.0, least=0.01)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +100,7 @@ class TrainSettings(StageSettings):
     episodes_per_step: int = option(1, 1, MOST_EPISODES)
     metric_weight: float = option(1.0)
     global_weight: float = option(0.0)
+    cache_features: bool = False
 
     @property
     def task(self) -> Task:
@@ -105,7 +116,7 @@ class ValidationSettings:
 
 @dataclasses.dataclass(frozen=True)
 class EvalSettings:
-    ways: int = option(5, 2, MOST_IN_EPISODE)
+    ways: int | tuple[int, ...] = option(5, 2, MOST_IN_EPISODE)
     shots: tuple[int, ...] = option((1, 5), 1, MOST_IN_EPISODE)
     queries: int = option(15, 1, MOST_IN_EPISODE)
     unlabeled: int = option(0)
@@ -115,13 +126,16 @@ class EvalSettings:
     images_per_class: int = option(0)
     seed: int = option(0)
     dirichlet: float = option(0.0)
+    varying: bool = False
     self_training: bool = False
     corruption: str = option("", choices=("", *CORRUPTIONS))
 
     @property
     def tasks(self) -> tuple[Task, ...]:
+        """Those of fixed ways and shots."""
         others = self.queries, self.unlabeled, self.distractors, self.dirichlet
-        return tuple(Task(self.ways, shots, *others) for shots in self.shots)
+        all_ways = self.ways if isinstance(self.ways, tuple) else (self.ways,)
+        return tuple(Task(ways, shots, *others) for ways in all_ways for shots in self.shots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,4 +171,13 @@ SECTIONS: dict[str, Any] = {  # by name, but for `head`, whose options are its o
 
 def stages(settings: Any) -> list[str]:
     """The stages that have steps. A run with none stores its initial weights under `train`."""
-    return [stage for stage in STAGES if getattr(settings, stage).steps] or ["train"]
+    generations = [f"{DISTILL}{n + 1}" for n in range(settings.pretrain.generations)]
+    # A backbone that is given is the first teacher.
+    first = [] if generations and settings.backbone.from_run else ["pretrain"]
+    names = *first, *generations, "train"
+    return [name for name in names if getattr(settings, section_of(name)).steps] or ["train"]
+
+
+def section_of(stage: str) -> str:
+    """Where a stage's options stand. Each generation of distillation is a pre-training anew."""
+    return "pretrain" if stage.startswith(DISTILL) else stage

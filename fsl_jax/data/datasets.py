@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fsl_jax.data import cache, splitting
+from fsl_jax.data import cache, features, splitting
 from fsl_jax.data.readers import (
     archives,
     arrays,
@@ -24,7 +24,7 @@ from fsl_jax.data.readers import (
 from fsl_jax.data.readers.files import EXTENSIONS, TABLES, count_unread
 from fsl_jax.data.readers.index import Index
 from fsl_jax.data.readers.listing import Found, Listing, Row, Tree, check_download, choose, tells
-from fsl_jax.data.settings import DATASETS, DataSettings
+from fsl_jax.data.settings import DATASETS, FEATURES, DataSettings
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.runtime.console import say
@@ -46,6 +46,8 @@ def load(data: DataSettings, to_test: bool = False) -> Dataset:
     """
     if data.name == "glyphs":
         return _glyphs(data)
+    if data.name == FEATURES:
+        return features.load(data, to_test)
     path = _locate(data)
     to_test &= not DATASETS[data.name].benchmark
     identity = path, data.labels, data.split_seed, data.resplit, data.numbered_by_split, to_test
@@ -74,7 +76,7 @@ def load_to_test(
 ) -> Dataset:
     """The data on which to test a model. If it is what that trained on, it is split as it was."""
     if data.name == trained_on.name and located(data)["path"] == trained_on.path:
-        return load(data)
+        return load(data, to_test=not training_classes)
     # How the run's own files were read says nothing about others.
     table = labelled.locate(data.labels, Path(data.path).expanduser())
     is_there = table.is_file() and table.is_relative_to(Path(data.path).expanduser())

@@ -29,6 +29,11 @@ class Task:
     dirichlet: float = 0.0  # concentration of the queries' class proportions; 0 is balanced
 
     @property
+    def varies(self) -> bool:
+        """Whether each episode draws its own ways and shots, as `data.varying` does."""
+        return not self.ways
+
+    @property
     def labeled_needed(self) -> int:
         """Imbalanced queries may all fall in one class."""
         return self.shots + self.queries * (self.ways if self.dirichlet else 1)

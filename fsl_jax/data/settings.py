@@ -13,6 +13,8 @@ class Preset(NamedTuple):
     flip: bool = True  # a mirrored character is another character
 
 
+FEATURES = "features"  # computed elsewhere, and given in place of images
+
 DATASETS = {
     "glyphs": Preset(32, benchmark=False, flip=False),
     "cifar_fs": Preset(32),
@@ -23,6 +25,7 @@ DATASETS = {
     "omniglot": Preset(28, 19_280, flip=False),
     "folder": Preset(84, benchmark=False),
     "tfds": Preset(84, benchmark=False),
+    FEATURES: Preset(32, benchmark=False, flip=False),
 }
 
 

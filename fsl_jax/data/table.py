@@ -25,7 +25,9 @@ class Split:
     """
 
     name: str
-    images: np.ndarray  # uint8 [rows, L, L, 3], RGB; usually a memory map
+    images: (
+        np.ndarray
+    )  # uint8 [rows, L, L, 3], RGB; usually a memory map. Or features [rows, P, C].
     classes: tuple[str, ...]
     counts: np.ndarray  # [classes]
 
@@ -55,6 +57,12 @@ class Dataset:
     fingerprint: str  # of the pixels and their grouping; names and file forms do not count
     notes: tuple[str, ...] = ()  # what a user should know, such as duplicates across splits
     flawed: bool = False  # whether one of those keeps results from comparing with published ones
+
+    @property
+    def training_classes(self) -> tuple[str, ...]:
+        """None in a dataset that is only tested, whose one split stands for all three."""
+        train = self.splits["train"]
+        return train.classes if train.name == "train" else ()
 
     @property
     def image_size(self) -> int:

@@ -1,6 +1,7 @@
 """Test a trained model as the options under `eval` say, beside ProtoNet on the same features."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,10 @@ from fsl_jax.data.table import Dataset
 from fsl_jax.evaluation import results
 from fsl_jax.evaluation.episodes import Protocol, outcomes
 from fsl_jax.evaluation.inference import with_training_mean
+from fsl_jax.evaluation.intervals import Outcome
 from fsl_jax.heads.base import Figure
 from fsl_jax.heads.protonet import ProtoNet
+from fsl_jax.learners.base import Learner
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import devices
 from fsl_jax.runtime.console import say
@@ -37,10 +40,35 @@ def assess(
     network: Network, dataset: Dataset, workdir: Workdir | None, validity: Validity
 ) -> list[results.Row]:
     """Prints its rows, and adds them to the results in `workdir`."""
+    rows, own = measure(network, dataset, validity)
+    settings = network.settings
+    split = dataset.splits[settings.eval.split]
+    say(
+        f"\n{dataset.name}, {len(split.classes):,} {split.name} classes, recipe {settings.recipe}: "
+        f"accuracy in percent over {settings.eval.episodes:,} episodes\n\n{results.table(rows)}\n\n"
+        f"{results.INTERVALS}"
+    )
+    validity.say()
+    if workdir:
+        results.add(workdir, rows, own)
+        say(f"Results are in {workdir.path / 'results.json'}")
+    return rows
+
+
+def measure(
+    network: Network, dataset: Dataset, validity: Validity
+) -> tuple[list[results.Row], list[Outcome]]:
+    """A row of results for each task, and the outcome behind it."""
     settings, encoder = network.settings, network.encoder
     plan, split = Protocol.for_test(settings), dataset.splits[settings.eval.split]
     head = with_training_mean(encoder, network.head, dataset.splits["train"].images)
-    own, baseline = outcomes(encoder, [head, BASELINE], split, plan, settings.eval.self_training)
+    if encoder.module.blocks is None:
+        own, baseline = outcomes(
+            encoder, [head, BASELINE], split, plan, settings.eval.self_training
+        )
+    else:  # a learner's tokens are from halfway through the backbone
+        (own,) = outcomes(encoder, [head], split, plan, settings.eval.self_training)
+        (baseline,) = outcomes(network.whole_encoder, [BASELINE], split, plan)
     transductive = "self_training" if settings.eval.self_training else None
     parameters = [part.variables.get("params") for part in (encoder, head)]
     rows = []
@@ -51,6 +79,7 @@ def assess(
             {
                 "method": settings.method,
                 "dataset": dataset.name,
+                "source": Path(settings.data.path).name,
                 "recipe": settings.recipe,
                 **validity._asdict(),
                 "split": split.name,
@@ -75,16 +104,7 @@ def assess(
                 "device": devices.describe(),
             }
         )
-    say(
-        f"\n{dataset.name}, {len(split.classes):,} {split.name} classes, recipe {settings.recipe}: "
-        f"accuracy in percent over {plan.episodes:,} episodes\n\n{results.table(rows)}\n\n"
-        f"{results.INTERVALS}"
-    )
-    validity.say()
-    if workdir:
-        results.add(workdir, rows, own)
-        say(f"Results are in {workdir.path / 'results.json'}")
-    return rows
+    return rows, own
 
 
 def episode_flops(encoder: Bound, head: Bound, task: Task, image_size: int) -> int | None:
@@ -92,6 +112,8 @@ def episode_flops(encoder: Bound, head: Bound, task: Task, image_size: int) -> i
 
     A multiply-add is two. A loop's body counts once. None where the backend gives no count.
     """
+    if task.varies or isinstance(head.module, Learner):  # whose work is nearly all in loops
+        return None
     plain = encoder.module
     if plain.dtype != jnp.float32:  # XLA would count each rounding as an operation
         plain = plain.clone(backbone=plain.backbone.clone(dtype=jnp.float32))
@@ -101,7 +123,7 @@ def episode_flops(encoder: Bound, head: Bound, task: Task, image_size: int) -> i
         bound = head.module.bind(head_variables)
         return heads.score(bound, Support.full(support), query, unlabeled).logits
 
-    images = jax.ShapeDtypeStruct((task.images, image_size, image_size, 3), jnp.uint8)
+    images = plain.input_like(task.images, image_size)
     variables = jax.device_get((encoder.variables, head.variables))
     with jax.default_device(_counting_device()):
         traced = jax.jit(episode).trace(*variables, images)

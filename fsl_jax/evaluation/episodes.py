@@ -7,19 +7,19 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from fsl_jax.config.settings import Settings
-from fsl_jax.data import sampling
+from fsl_jax.data import sampling, varying
 from fsl_jax.data.feed import Feed, Rows
 from fsl_jax.data.sampling import Episode, Task
 from fsl_jax.data.sizes import check_split
 from fsl_jax.data.table import ClassIndex, Split, class_index
-from fsl_jax.evaluation import inference
+from fsl_jax.evaluation import inference, uneven
 from fsl_jax.evaluation.intervals import Outcome, Tally
-from fsl_jax.heads.base import Figure, Head, prepared
+from fsl_jax.heads.base import Head, prepared
+from fsl_jax.learners.base import Learner
 from fsl_jax.runtime import devices, parallel
 from fsl_jax.runtime.console import progress
 from fsl_jax.runtime.overlap import overlapped
@@ -44,7 +44,7 @@ class Protocol:
     def for_test(cls, settings: Settings) -> "Protocol":
         test, data = settings.eval, settings.data
         return cls(
-            test.tasks,
+            (varying.TASK,) if test.varying else test.tasks,
             test.episodes,
             test.seed,
             test.images_per_class,
@@ -66,7 +66,8 @@ class Protocol:
 
     def check(self, split: Split) -> None:
         """Refuse a split that is too small."""
-        for task in sorted(self.tasks, key=lambda task: -task.shots):
+        for task in sorted(self.tasks, key=lambda task: (-task.ways, -task.shots)):
+            task = varying.SMALLEST if task.varies else task
             check_split(split, task, "eval", self.labeled_fraction, self.images_per_class)
 
 
@@ -106,20 +107,15 @@ def outcomes(
     found: list[list[Outcome]] = [[] for _ in heads]
     for h, head in enumerate(heads):
         features = Feed(tables.pop(0), resident_bytes)
+        plan = protocol.episodes, protocol.seed, self_training and h == 0
         for task in protocol.tasks:
-            batches = predictions(
-                head,
-                features,
-                index,
-                task,
-                protocol.episodes,
-                protocol.seed,
-                self_training and h == 0,
-            )
-            tally = Tally(task, index.counts)
-            kept = []
-            for episode, guess, shares in batches:
-                tally.add(episode.rows, guess == episode.labels)
+            if task.varies:
+                found[h].append(uneven.outcome(head, features, index, *plan))
+                continue
+            tally, kept = Tally(index.counts, task.shots), []
+            for episode, guess, shares in predictions(head, features, index, task, *plan):
+                support, query, unlabeled = (part.T for part in task.unpack(episode.rows.T))
+                tally.add(support, query, guess == episode.labels, unlabeled)
                 kept += list(shares)
             found[h].append(tally.outcome()._replace(kept=float(np.mean(kept))))
     return found
@@ -136,6 +132,8 @@ def predictions(
 ) -> Iterator[tuple[Episode, np.ndarray, np.ndarray]]:
     """Batches of episodes, with their predicted labels [E, Q] and shares of patches kept [E]."""
     batch, group = grouping(features, task, episodes, self_training)
+    if isinstance(head.module, Learner) and devices.on_cpu():  # one episode is work enough
+        batch, group = jax.device_count(), 1
     run = _predictor(head.module, task, self_training, group)
     variables = parallel.replicate(head.variables)
     stream = sampling.episodes(jax.random.PRNGKey(seed), index, task, batch)
@@ -182,9 +180,7 @@ def _predictor(head: Head, task: Task, self_training: bool, group: int) -> paral
         if task.unlabeled:
             bound = head.bind(variables)
             support, query = prepared(bound, support, unlabeled), bound.prepare(query)
-        scores = inference.score(Bound(head, variables), support, query, self_training)
-        guess = jnp.where(inference.are_numbers(scores.logits), scores.logits.argmax(-1), -1)
-        return guess, jnp.mean(scores.extras.get(Figure.PATCHES.value, 1.0))
+        return inference.guesses(Bound(head, variables), support, query, self_training)
 
     def run(variables: Variables, rows: Rows) -> tuple[Array, Array]:
         together = group if group > 1 else None  # a batch of one would only slow the products

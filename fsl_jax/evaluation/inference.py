@@ -15,8 +15,8 @@ from jax import Array, lax
 from fsl_jax.data.augment import CORRUPTIONS
 from fsl_jax.data.feed import row_bytes
 from fsl_jax.errors import UserError, naming
-from fsl_jax.heads.base import CentredHead, Head, State, fitted, without_absent
-from fsl_jax.model.encoder import Encoder
+from fsl_jax.heads.base import CentredHead, Figure, Head, State, fitted, without_absent
+from fsl_jax.model.encoder import Encoder, Given
 from fsl_jax.runtime import caches, devices, parallel
 from fsl_jax.runtime.console import progress
 from fsl_jax.runtime.overlap import overlapped
@@ -82,6 +82,8 @@ def with_training_mean(encoder: Bound, head: Bound, images: np.ndarray) -> Bound
 
 
 def images_per_call(encoder: Encoder) -> int:
+    if isinstance(encoder, Given):
+        return max(devices.working_bytes() // (64 * math.prod(encoder.shape)), 1)
     views = sum(grid * grid for grid in encoder.grids) if encoder.kind == "pyramid" else 1
     first_layer_bytes = views * encoder.size**2 * 64 * 4
     return max(devices.working_bytes() // first_layer_bytes, 1)
@@ -131,6 +133,15 @@ def score(head: Bound, support: Support, query: Prepared, self_training: bool = 
         return score_fitted(head, fit(head, support), support.mask, query)
 
     return self_train(once, support, query) if self_training else once(support, query)
+
+
+def guesses(
+    head: Bound, support: Support, query: Prepared, self_training: bool
+) -> tuple[Array, Array]:
+    """Each query's class, or -1 if its logits are no numbers, and the share of patches kept."""
+    logits, extras = score(head, support, query, self_training)
+    guess = jnp.where(are_numbers(logits), logits.argmax(-1), -1)
+    return guess, jnp.mean(extras.get(Figure.PATCHES.value, 1.0))
 
 
 def fit(head: Bound, support: Support) -> State:

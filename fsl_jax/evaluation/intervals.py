@@ -6,11 +6,9 @@ the same classes is the sum of each image's squared influence on it (the infinit
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from fsl_jax.data.sampling import Task
 
 QUERY, SUPPORT, UNLABELED = range(3)
 Z = 1.96
@@ -46,30 +44,32 @@ def mean_and_interval(values: np.ndarray) -> tuple[float, float]:
 class Tally:
     """Episodes -> their `Outcome`. `counts` are the images of each class, in the table's order."""
 
-    def __init__(self, task: Task, counts: np.ndarray) -> None:
-        self._task, self._counts, self._episodes = task, counts, 0
+    def __init__(self, counts: np.ndarray, shots: float) -> None:
+        self._shots, self._counts, self._episodes = shots, counts, 0
         self._accuracies: list[np.ndarray] = []
         self._credit, self._seen = np.zeros((2, 2, 3, counts.sum()))  # each [half, role, image]
 
-    def add(self, rows: np.ndarray, hits: np.ndarray) -> None:
-        """Episodes' rows [E, images], and whether their queries were right [E, Q].
+    def add(
+        self, support: np.ndarray, query: np.ndarray, hits: np.ndarray, unlabeled: Any = None
+    ) -> None:
+        """Episodes' rows [E, ...] in each role, and whether their queries were right [E, Q].
 
         A query is credited with its own part of the accuracy, and any other image with all of it.
         """
         accuracy = 100 * hits.mean(1)
-        halves = (self._episodes + np.arange(len(rows))) % 2
-        roles, credit = (
-            np.full(rows.shape[1], SUPPORT),
-            np.repeat(accuracy[:, None], rows.shape[1], 1),
-        )
-        _, queries, unlabeled = self._task.unpack(np.arange(rows.shape[1]))
-        roles[queries], roles[unlabeled] = QUERY, UNLABELED
-        credit[:, queries] = 100 * hits / hits.shape[1]
-        places = ((3 * halves[:, None] + roles) * self._seen.shape[2] + rows).ravel()
-        np.add.at(self._credit.ravel(), places, credit.ravel())
-        np.add.at(self._seen.ravel(), places, 1.0)
+        halves = (self._episodes + np.arange(len(hits)))[:, None] % 2
+        for role, rows, credit in (
+            (QUERY, query, 100 * hits / hits.shape[1]),
+            (SUPPORT, support, accuracy[:, None]),
+            (UNLABELED, query[:, :0] if unlabeled is None else unlabeled, accuracy[:, None]),
+        ):
+            places = (3 * halves + role) * self._seen.shape[2] + rows.reshape(len(rows), -1)
+            np.add.at(
+                self._credit.ravel(), places.ravel(), np.broadcast_to(credit, places.shape).ravel()
+            )
+            np.add.at(self._seen.ravel(), places.ravel(), 1.0)
         self._accuracies.append(accuracy)
-        self._episodes += len(rows)
+        self._episodes += len(hits)
 
     def outcome(self) -> Outcome:
         """The classes are fixed, so an image counts only as it differs from its class."""
@@ -78,6 +78,6 @@ class Tally:
         usual = np.repeat(credit / np.maximum(seen, 1), self._counts, 2)
         by_role, peers = self._credit - self._seen * usual, np.repeat(self._counts, self._counts)
         # Shots are drawn without replacement, so those of a small class vary less than new ones.
-        by_role[:, SUPPORT] *= (peers - 1) / (peers - self._task.shots)
+        by_role[:, SUPPORT] *= (peers - 1) / np.maximum(peers - self._shots, 1)
         influences, unbiased = by_role.sum(1) / (self._episodes / 2), peers / (peers - 1)
         return Outcome(np.concatenate(self._accuracies), influences * np.sqrt(unbiased))

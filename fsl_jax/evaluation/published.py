@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-CONV4, RESNET12 = "Conv-64F", "ResNet-12"
+CONV4, RESNET12, WRN = "Conv-64F", "ResNet-12", "WRN-28-10"
 BACKBONES = {"conv4": CONV4, "resnet12": RESNET12, "resnet12_strided": RESNET12}
 MINI, TIERED, CIFAR, FC100 = "mini_imagenet", "tiered_imagenet", "cifar_fs", "fc100"
 
-Pair = tuple[float | None, float]  # 1-shot and 5-shot
+Pair = tuple[float | None, float | None]  # 1-shot and 5-shot
 
 COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
     "Chen et al. 2021, Tables 1 and 2": {
@@ -19,6 +19,16 @@ COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
         ("DN4", CONV4): {MINI: (51.24, 71.02), TIERED: (53.37, 74.45)},
         ("DeepEMD", CONV4): {MINI: (52.15, 65.52), TIERED: (50.89, 66.12)},
         ("SSFormers", CONV4): {MINI: (55.00, 70.55), TIERED: (55.54, 73.72)},
+        ("CovaMNet", CONV4): {MINI: (51.19, 67.65), TIERED: (54.98, 71.51)},
+        ("DSN", CONV4): {MINI: (51.78, 68.99), TIERED: (53.22, 71.06)},
+        ("DSN", RESNET12): {MINI: (62.64, 78.83), TIERED: (67.39, 82.85)},
+        ("GLoFA", RESNET12): {MINI: (66.12, 81.37), TIERED: (69.75, 83.58)},
+        ("ArL", RESNET12): {MINI: (65.21, 80.41)},
+        ("PSST", RESNET12): {MINI: (64.05, 80.24)},
+        ("TADAM", RESNET12): {FC100: (40.10, 56.10)},
+        ("MetaOptNet", RESNET12): {CIFAR: (72.60, 84.30), FC100: (41.10, 55.50)},
+        ("MABAS", RESNET12): {CIFAR: (73.51, 85.49), FC100: (42.31, 57.56)},
+        ("Fine-tuning, transductive", WRN): {CIFAR: (76.58, 85.79), FC100: (43.16, 57.57)},
         ("Relation Network", "Conv-256F"): {CIFAR: (55.00, 69.30)},
         ("Ridge regression (R2D2)", "Conv-512F"): {CIFAR: (65.30, 79.40)},
         ("ProtoNet", RESNET12): {
@@ -38,11 +48,30 @@ COMPARISONS: dict[str, dict[tuple[str, str], dict[str, Pair]]] = {
     },
     "Hou et al. 2019, Table 1": {
         ("Relation Network", CONV4): {MINI: (50.44, 65.32), TIERED: (54.48, 71.32)},
+        ("MAML", CONV4): {TIERED: (51.67, 70.30)},
+        ("MTL", RESNET12): {MINI: (61.20, 75.50)},
+        ("LEO", WRN): {MINI: (61.76, 77.59), TIERED: (66.33, 81.44)},
+        ("MetaOptNet", RESNET12): {MINI: (62.64, 78.63), TIERED: (65.99, 81.56)},
+        ("MetaNet", "ConvNet"): {MINI: (49.21, None)},
+        ("MM-Net", "ConvNet"): {MINI: (53.37, 66.97)},
+        ("adaNet", RESNET12): {MINI: (56.88, 71.94)},
+        ("TADAM", RESNET12): {MINI: (58.50, 76.70)},
+        ("TPN", RESNET12): {MINI: (59.46, 75.65)},
         ("CAN", RESNET12): {MINI: (63.85, 79.44), TIERED: (69.89, 84.23)},
         ("CAN+T", RESNET12): {MINI: (67.19, 80.64), TIERED: (73.21, 84.93)},
     },
-    # The two papers above misprint these.
+    # The two papers above misprint or lack these.
     "Ravi and Larochelle 2017": {("Matching Networks", CONV4): {MINI: (43.56, 55.31)}},
+    "Finn et al. 2017": {("MAML", "Conv-32F"): {MINI: (48.70, 63.11)}},
+    "Bertinetto et al. 2019": {("MAML", "Conv-32F"): {CIFAR: (58.90, 71.50)}},
+    "Tian et al. 2020": {
+        ("Rethink-Distill", RESNET12): {
+            MINI: (64.82, 82.14),
+            TIERED: (71.52, 86.03),
+            CIFAR: (73.90, 86.90),
+            FC100: (44.60, 60.90),
+        },
+    },
     "Zhang et al. 2020": {("DeepEMD", RESNET12): {MINI: (65.91, 82.41), TIERED: (71.16, 86.03)}},
     "Rizve et al. 2021": {
         ("Invariant-equivariant", RESNET12): {
@@ -79,6 +108,9 @@ ABLATIONS: dict[tuple[str, str], dict[str, Pair]] = {  # all on miniImageNet
         "SSFormers, 3x3 + 2x2": (67.05, 82.53),
     },
     ("Chen et al. 2021, Table 6", RESNET12): {
+        "Rethink-Distill, blur": (None, 49.30),
+        "Rethink-Distill, pepper": (None, 63.97),
+        "Rethink-Distill, jitter": (None, 81.05),
         "SSFormers, blur": (None, 77.17),
         "SSFormers, pepper": (None, 66.74),
         "SSFormers, jitter": (None, 81.21),

@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tabulate import tabulate
@@ -14,6 +14,7 @@ from fsl_jax.runtime import signals
 from fsl_jax.workdir import Workdir
 
 Row = dict[str, Any]
+Run = tuple[Workdir, Row]
 
 EPISODE_FIELDS = (  # rows that agree in these were tested on the same episodes
     "fingerprint",
@@ -30,6 +31,7 @@ EPISODE_FIELDS = (  # rows that agree in these were tested on the same episodes
     "dirichlet",
 )
 SETTING_FIELDS = (*EPISODE_FIELDS, "corruption", "head", "features", "transductive", "precision")
+VARYING = "varying ways and shots"  # of a row whose `ways` and `shots` are 0
 ARRAYS = ("accuracies", "influences")  # of an `Outcome`, each in a file
 ACCURACY = ("accuracy", "ci95", "ci95_images")  # the fields of an `Outcome.summary`
 DIFFERENCE = ("difference", "difference_ci95", "difference_ci95_images")
@@ -37,6 +39,12 @@ INTERVALS = (
     "Intervals are 95% ones that cover the choice of test images and of episodes (ci95_images). "
     "In brackets is the papers' interval, which covers the episodes alone (ci95)."
 )
+
+
+class Summary(NamedTuple):
+    mean: float
+    ci95: float
+    ci95_images: float | None  # which rows of format 1 lack
 
 
 def read(workdir: Workdir) -> list[Row]:
@@ -69,13 +77,20 @@ def accuracies(workdir: Workdir, row: Row) -> np.ndarray:
     return _array(workdir, row["accuracies"])
 
 
-def difference(*pair: tuple[Workdir, Row]) -> str:
-    """The first row less the second, which must be of the same episodes."""
-    if not all("influences" in row for _, row in pair):
-        first, second = (accuracies(*each) for each in pair)
-        return worded(*mean_and_interval(first - second), None, sign="+")
-    own, other = (Outcome(accuracies(at, row), _array(at, row["influences"])) for at, row in pair)
-    return worded(*own.minus(other).summary(), sign="+")
+def stored(row: Row) -> Summary:
+    return Summary(*map(row.get, ACCURACY))  # type: ignore[arg-type]
+
+
+def summary(runs: Sequence[Run], less: Sequence[Run] = ()) -> Summary:
+    """Of the mean of some rows, less that of others. All must be of the same episodes."""
+
+    def combined(field: str) -> Any:
+        own, others = ([_array(at, row[field]) for at, row in side] for side in (runs, less))
+        return np.mean(own, 0) - (np.mean(others, 0) if others else 0)
+
+    if all("influences" in row for _, row in (*runs, *less)):
+        return Summary(*Outcome(*map(combined, ARRAYS)).summary())
+    return Summary(*mean_and_interval(combined("accuracies")), None)
 
 
 def _array(workdir: Workdir, name: str) -> np.ndarray:
@@ -95,7 +110,7 @@ def cell(scores: Row, fields: Sequence[str] = ACCURACY) -> str:
 
 def setting(row: Row) -> str:
     """A row's task in words."""
-    words = [f"{row['ways']}-way {row['shots']}-shot"]
+    words = [f"{row['ways']}-way {row['shots']}-shot" if row["ways"] else VARYING]
     if row["dirichlet"]:
         words.append(f"Dirichlet({row['dirichlet']:g}) queries")
     return ", ".join(words + conditions(row))
@@ -111,7 +126,7 @@ def conditions(row: Row) -> list[str]:
     if row["corruption"]:
         words.append(row["corruption"])
     if name := row["transductive"]:
-        words.append("transductive" if name == row["method"] else name)
+        words.append(name if name == "self_training" else "transductive")
     return words
 
 
@@ -122,3 +137,12 @@ def table(rows: Sequence[Row]) -> str:
     ]
     headers = ("", rows[0]["method"], "ProtoNet, same features", "paired difference")
     return tabulate(lines, headers, disable_numparse=True)
+
+
+def by_dataset(rows: Sequence[Row]) -> str:
+    """A line for each dataset, and a column for each task."""
+    lines: dict[str, dict[str, str]] = {}
+    for row in rows:
+        name = " ".join([row["dataset"], row["source"]]).strip()
+        lines.setdefault(row["fingerprint"], {"": name})[setting(row)] = cell(row)
+    return tabulate(lines.values(), "keys", disable_numparse=True)

@@ -1,5 +1,5 @@
 """Whole runs: `run` trains and tests, and `retest` tests a finished run again."""
 
-from fsl_jax.experiment.running import retest, run
+from fsl_jax.experiment.running import retest, retest_all, run
 
-__all__ = ["retest", "run"]
+__all__ = ["retest", "retest_all", "run"]

@@ -17,17 +17,22 @@ from fsl_jax.runtime.console import say
 from fsl_jax.training.batch import Teacher
 from fsl_jax.workdir.directory import Trained, Workdir
 
+CENTRED_ON_TEST = "The features are centred on the mean of the tested images."
+
 
 def announce(settings: Settings, dataset: Dataset, workdir: Workdir) -> None:
     sizes = ", ".join(
         f"{name} {len(split.classes):,} classes ({len(split.images):,} images)"
         for name, split in dataset.splits.items()
+        if name == split.name
     )
+    model = f"{settings.backbone.name} at {settings.features.size} pixels"
+    if shape := settings.backbone.given_shape:
+        model = "{} x {} given".format(*shape)
     say(
         f"{settings.method} on {dataset.name}, recipe {settings.recipe}, {devices.describe()}\n"
         f"data: {sizes}\n"
-        f"model: {settings.backbone.name} at {settings.features.size} pixels, "
-        f"{settings.features.kind} features\n"
+        f"model: {model}, {settings.features.kind} features\n"
         f"steps: {settings.pretrain.steps:,} of pre-training, {settings.train.steps:,} episodic\n"
         f"all options: {workdir.path / 'config.json'}"
     )
@@ -43,9 +48,13 @@ def heritage(
     classes = {name for teacher in teachers for name in teacher.classes}
     classes.update(stored.get("inherited_classes", ()))
     if not source:
-        kept = {key: stored[key] for key in ("origin", "origin_notes") if key in stored}
+        kept = {
+            key: stored[key]
+            for key in ("origin", "origin_notes", "origin_options")
+            if key in stored
+        }
         return kept | {"inherited_classes": sorted(classes)}
-    classes.update(source.about["training_classes"], source.about.get("inherited_classes", ()))
+    classes.update(source.classes_seen)
     theirs = loading.flatten(source.config)
     ours = {
         "backbone.pools": settings.backbone.own.get("pools", settings.backbone.pools),
@@ -57,7 +66,9 @@ def heritage(
             f"The backbone trained with {name}={theirs[name]}, not {value}."
             for name, value in ours.items()
             if value != theirs[name]
-        ],
+        ]
+        + source.about.get("file_notes", []),
+        "origin_options": source.about.get("origin_options", []),
         "inherited_classes": sorted(classes),
     }
 
@@ -85,7 +96,7 @@ def validity(
             f"These are not the images that the run had when it trained on {trained.data.name}."
         )
     learns = not backbone.frozen and (trained.pretrain.steps or trained.train.steps)
-    if not (learns or backbone.from_run or backbone.architecture):
+    if not (learns or backbone.from_run or backbone.architecture or backbone.given_shape):
         notes.append(
             "Nothing trains the backbone, so it keeps its random weights. Start it from a "
             "finished run with --config.backbone.from_run=RUN."
@@ -95,7 +106,7 @@ def validity(
     if name != trained.head.name and others:
         notes.append(f"This run did not train {name}, which is tested with {', '.join(others)}.")
     if dataset.splits["train"] is split and issubclass(heads.find(name), heads.CentredHead):
-        notes.append("The features are centred on the mean of the tested images.")
+        notes.append(CENTRED_ON_TEST)
     caveat = recipes.caveat(trained)
     return Validity(
         [*notes, *flaws, *[caveat] * bool(caveat)], not (flaws or dataset.flawed), caveat

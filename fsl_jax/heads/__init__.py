@@ -10,7 +10,7 @@ from fsl_jax.heads.base import CentredHead, Head, UnitHead, VectorHead, score
 
 __all__ = ["CentredHead", "Head", "UnitHead", "VectorHead", "build", "find", "names", "score"]
 
-PACKAGES = (__name__, "fsl_jax.transductive")
+PACKAGES = (__name__, "fsl_jax.learners", "fsl_jax.transductive")
 
 
 def _modules() -> dict[str, str]:
@@ -18,7 +18,7 @@ def _modules() -> dict[str, str]:
         module.name: f"{package}.{module.name}"
         for package in PACKAGES
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
-        if module.name not in ("base", "variables", "self_training")
+        if module.name not in ("base", "variables", "linear", "self_training")
     }
 
 

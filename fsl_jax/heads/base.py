@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -14,7 +14,7 @@ from jax import Array
 from fsl_jax import ops
 from fsl_jax.errors import UserError
 from fsl_jax.runtime import precision
-from fsl_jax.types import Prepared, Scores, Support, Training, positions
+from fsl_jax.types import Prepared, Scores, Support, Training, Variables, positions
 
 State = Any
 """What a head's `fit` returns: any pytree of arrays."""
@@ -40,7 +40,7 @@ class Head(nn.Module):
 
     Attributes:
         feature_kinds: The values of `features.kind` that it can use, the usual one first.
-        transductive: Whether it uses the queries together. Such a head is for test time only.
+        transductive: Whether it uses the queries together.
         calibrated: Whether its logits make fair probabilities as they are.
         paper_recipes: The recipes that follow its own paper, each with that paper's datasets.
     """
@@ -95,6 +95,16 @@ class Head(nn.Module):
         """The options that suit a backbone which did not train with this head."""
         return {}
 
+    @classmethod
+    def from_torch(cls, state: dict[str, Any]) -> tuple[dict[str, Any], Variables]:
+        """Its options and variables, which it takes out of its authors' PyTorch `state`."""
+        return {}, {}
+
+    @property
+    def trainable(self) -> bool:
+        """Whether it can have an episodic stage."""
+        return not self.transductive
+
     @property
     def usable_untrained(self) -> bool:
         """Whether its parameters, if it has any, give fair answers as they are initialised."""
@@ -125,6 +135,20 @@ class UnitHead(VectorHead):
 
     def prepare(self, tokens: Array) -> Prepared:
         return ops.normalize(super().prepare(tokens))
+
+
+class Vectors(NamedTuple):
+    vectors: Array  # [..., 1, C]
+
+
+class MaybeUnitHead(VectorHead):
+    """A head whose paper takes vectors as they are. Pre-trained ones do better at unit length."""
+
+    unit: bool = False
+
+    def prepare(self, tokens: Array) -> Vectors:
+        vectors = super().prepare(tokens)
+        return Vectors(ops.normalize(vectors) if self.unit else vectors)
 
 
 class CentredHead(VectorHead):
@@ -191,6 +215,19 @@ def unit_support(support: Support) -> Support:
     """Each image as the unit vector along the mean of its tokens: [N, S, 1, C]."""
     vectors = ops.normalize(ops.masked_mean(support.tokens, support.mask, 2))
     return Support(vectors[:, :, None], support.mask.any(-1, keepdims=True))
+
+
+def learned_factor(head: nn.Module, name: str) -> Array:
+    """A positive parameter that starts at 1. It is held as its logarithm."""
+    return jnp.exp(head.param(name, nn.initializers.zeros, ()))
+
+
+def support_cross_entropy(logits: Array, support: Support) -> Array:
+    """Of the support's own logits [NS, N]. Each class weighs the same, and padding nothing."""
+    ways, slots = support.mask.shape[:2]
+    log_p = nn.log_softmax(without_absent(logits, support.present)).reshape(ways, slots, ways)
+    own = jnp.diagonal(log_p, axis1=0, axis2=2).T[..., None]
+    return -ops.masked_mean(own, support.mask.any(-1), 1).sum() / support.present.sum()
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:

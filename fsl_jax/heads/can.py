@@ -16,7 +16,7 @@ from fsl_jax import ops
 from fsl_jax.heads.base import Figure, Head, check_episode, cross_entropy, without_absent
 from fsl_jax.layers import BatchNorm
 from fsl_jax.options import option
-from fsl_jax.types import Scores, Support, Training
+from fsl_jax.types import Scores, Support, Training, Variables
 
 
 class MetaLearner(nn.Module):
@@ -129,6 +129,24 @@ class CAN(Head):
     @classmethod
     def untrained_options(cls, channels: int) -> dict[str, Any]:
         return {"fusion": "mean"}
+
+    @classmethod
+    def from_torch(cls, state: dict[str, Any]) -> tuple[dict[str, Any], Variables]:
+        def dense(layer: str) -> dict[str, Any]:
+            kernel, bias = (state.pop(f"cam.{layer}.{leaf}") for leaf in ("weight", "bias"))
+            return {"kernel": kernel[:, :, 0, 0].T, "bias": bias}
+
+        if sum(key.startswith("cam.") for key in state) < 8:
+            return {}, {}
+        leaves = "weight", "bias", "running_mean", "running_var"
+        scale, bias, mean, var = (state.pop(f"cam.conv1.bn.{leaf}") for leaf in leaves)
+        params = {
+            "w1": dense("conv1.conv"),
+            "bn": {"scale": scale, "bias": bias},
+            "w2": dense("conv2"),
+        }
+        statistics = {"bn": {"mean": mean, "var": var}}
+        return {}, {"params": {"fuse": params}, "batch_stats": {"fuse": statistics}}
 
     @property
     def drawn_as(self) -> Figure:

@@ -26,11 +26,14 @@ class ProtoNet(VectorHead):
         """One step of soft k-means. The refined prototypes become the support."""
         vectors, labels, _ = ops.examples(support)
         unlabeled = unlabeled.mean(1)
-        soft_labels = jax.nn.softmax(self._logits(unlabeled, support))
-        weights = jnp.concatenate([labels, soft_labels]).T  # [N, NS + U]
+        weights = jnp.concatenate([labels, self.memberships(unlabeled, support)]).T  # [N, NS + U]
         weights /= jnp.maximum(weights.sum(1, keepdims=True), 1)
         refined = weights @ jnp.concatenate([vectors, unlabeled])
         return Support(refined[:, None, None], support.present[:, None, None])
+
+    def memberships(self, unlabeled: Array, support: Support) -> Array:
+        """How much each unlabelled vector [U, C] counts in each class: [U, N]."""
+        return jax.nn.softmax(self._logits(unlabeled, support))
 
     @classmethod
     def untrained_options(cls, channels: int) -> dict[str, Any]:

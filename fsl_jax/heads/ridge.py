@@ -6,16 +6,11 @@ from typing import ClassVar, NamedTuple
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy import linalg
 
 from fsl_jax import ops
-from fsl_jax.heads.base import UnitHead, check_episode, without_absent
+from fsl_jax.heads.base import UnitHead, Vectors, check_episode, without_absent
 from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
-
-
-class Unit(NamedTuple):
-    vectors: Array  # [..., 1, C]
 
 
 class Linear(NamedTuple):
@@ -34,8 +29,8 @@ class Ridge(UnitHead):
     penalty: float = option(1.0, least=1e-4)  # on the squared norm of the kernel
     scale: float = option(10.0)
 
-    def prepare(self, tokens: Array) -> Unit:
-        return Unit(super().prepare(tokens))
+    def prepare(self, tokens: Array) -> Vectors:
+        return Vectors(super().prepare(tokens))
 
     def fit(self, support: Support) -> Linear:
         vectors, labels, real = ops.examples(Support(support.tokens.vectors, support.mask))
@@ -46,7 +41,7 @@ class Ridge(UnitHead):
         centre = weights @ vectors / weights.sum()
         return Linear(centre, self._kernel(vectors - centre, labels, weights), support.present)
 
-    def __call__(self, state: Linear, query: Unit, training: Training | None = None) -> Scores:
+    def __call__(self, state: Linear, query: Vectors, training: Training | None = None) -> Scores:
         check_episode(state, query, Linear)
         logits = self.scale * (query.vectors[:, 0] - state.centre) @ state.kernel
         return Scores(without_absent(logits, state.present), {})
@@ -78,13 +73,8 @@ def regression(
     root = jnp.sqrt(weights)
     x = root[:, None] * vectors
     if examples <= channels:  # Woodbury's identity
-        inverse = _inverse(x @ x.T, penalty) * root
+        inverse = ops.ridge_inverse(x @ x.T, penalty) * root
         hat = vectors @ x.T @ inverse
         return x.T @ inverse, lambda targets: hat @ targets
-    solver = _inverse(x.T @ x, penalty) @ x.T * root
+    solver = ops.ridge_inverse(x.T @ x, penalty) @ x.T * root
     return solver, lambda targets: vectors @ (solver @ targets)
-
-
-def _inverse(gram: Array, penalty: float) -> Array:
-    identity = jnp.eye(len(gram))
-    return linalg.solve(gram + penalty * identity, identity, assume_a="pos")

@@ -16,7 +16,7 @@ from jax import Array, lax
 from fsl_jax import ops
 from fsl_jax.heads.base import Figure, Fitted, Head, check_episode, without_absent
 from fsl_jax.options import option
-from fsl_jax.types import Scores, Support, Training
+from fsl_jax.types import Scores, Support, Training, Variables
 
 MASK_RULES = {  # relations [P, NJ] -> each patch's partner, and whether the patch is kept
     "mutual": ops.mutual_neighbours,
@@ -112,6 +112,21 @@ class SSFormers(Head):
     @classmethod
     def untrained_options(cls, channels: int) -> dict[str, Any]:
         return {"near_identity": True, "key_width": channels}
+
+    @classmethod
+    def from_torch(cls, state: dict[str, Any]) -> tuple[dict[str, Any], Variables]:
+        keys = {f"w_{name}": f"query.{name}_head.weight" for name in ("query", "key", "value")}
+        if not state.keys() >= set(keys.values()):
+            return {}, {}
+        params = {ours: state.pop(theirs)[:, :, 0, 0].T for ours, theirs in keys.items()}
+        channels, width = params["w_key"].shape
+        on_resnet = channels > 64
+        options = {
+            "head.key_width": width,
+            "head.mask_rule": "best_claim" if on_resnet else "mutual",
+            "features.grids": (4, 2) if on_resnet else (3, 2),
+        }
+        return options, {"params": params}
 
     @property
     def usable_untrained(self) -> bool:

@@ -22,7 +22,7 @@ def init_variables(head: Head, key: Array, token_shape: tuple[int, ...]) -> Vari
         unlabeled = tokens if head.semi_supervised() else None
         episode = head.prepare_episode(Support.full(tokens[:, None]), tokens, unlabeled)
         head(*episode)
-        if not head.transductive:
+        if head.trainable:
             head.global_tokens(tokens, head.loss(*episode, labels, Training(key))[1], labels)
 
     with nn.intercept_methods(_refusing_shared_names()):

@@ -164,7 +164,14 @@ def _bilinear(
         return rule(gradient.astype(other.dtype), other).astype(other.dtype)
 
     def batched(operands: tuple[Array, Array], axes: Any) -> tuple[Array, int]:
-        return jax.vmap(function, axes)(*operands), 0
+        """One at a time: a batch of kernels would make a grouped convolution, which is slow."""
+        size = next(
+            x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None
+        )
+        each = [
+            batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)
+        ]
+        return lax.map(lambda pair: primitive.bind(*pair), each), 0
 
     primitive = Primitive(function.__name__)
     primitive.def_impl(jax.jit(function))

@@ -11,13 +11,16 @@ from jax import Array
 
 from fsl_jax import backbones, heads, ops
 from fsl_jax.backbones import BACKBONES, pretrained
+from fsl_jax.backbones.base import FourBlocks
 from fsl_jax.config.settings import Settings
+from fsl_jax.data.settings import FEATURES
 from fsl_jax.errors import UserError, check_choice
 from fsl_jax.heads.base import Head
 from fsl_jax.heads.variables import init_variables
-from fsl_jax.model.encoder import Encoder
-from fsl_jax.runtime import precision
-from fsl_jax.types import Weights
+from fsl_jax.learners.base import Blocks, Learner, with_blocks
+from fsl_jax.model.encoder import Encoder, Given
+from fsl_jax.runtime import devices, precision
+from fsl_jax.types import Bound, Weights
 
 
 class GlobalClassifier(nn.Module):
@@ -43,28 +46,53 @@ class Model:
     head: Head
     classifier: GlobalClassifier
 
+    @property
+    def whole_encoder(self) -> Encoder:
+        """The encoder with all of its backbone. A learner's stops short."""
+        return self.encoder.clone(blocks=None)
+
+    def bound_head(self, weights: Weights) -> Bound:
+        return Bound(self.head, with_blocks(self.head, weights["head"], weights["encoder"]))
+
     def init(self, key: Array) -> Weights:
         return jax.jit(Model._init, static_argnums=0)(self, key)
 
     @precision.exact
     def _init(self, key: Array) -> Weights:
         keys = jax.random.split(key, 3)
-        image = jnp.zeros((1, self.encoder.size, self.encoder.size, 3))
-        tokens, encoder = self.encoder.init_with_output(keys[0], image)
+        image = jnp.zeros(self.encoder.input_like(1, self.encoder.size).shape)
+        tokens, encoder = self.whole_encoder.init_with_output(keys[0], image)
+        own: Any = tokens if self.encoder.blocks is None else self.encoder.apply(encoder, image)
         return {
             "encoder": dict(encoder),
-            "head": init_variables(self.head, keys[1], tokens.shape[1:]),
+            "head": init_variables(self.head, keys[1], own.shape[1:]),
             "classifier": dict(self.classifier.init(keys[2], tokens)),
         }
 
 
 def build(settings: Settings, training_classes: int) -> Model:
-    features = dataclasses.asdict(settings.features)
-    return Model(
-        Encoder(_backbone(settings), frozen=settings.backbone.frozen, parent=None, **features),
-        heads.build(settings.head.name, **settings.head.options),
-        GlobalClassifier(training_classes, settings.classifier.cosine_scale),
-    )
+    head = heads.build(settings.head.name, **settings.head.options)
+    classifier = GlobalClassifier(max(training_classes, 1), settings.classifier.cosine_scale)
+    features, chosen = dataclasses.asdict(settings.features), settings.backbone
+    if settings.data.name == FEATURES:
+        return Model(Given(kind=features["kind"], shape=chosen.given_shape), head, classifier)
+    pixels: Any = {"mean": chosen.mean, "std": chosen.std, "crop": chosen.crop}
+    encoder = Encoder(_backbone(settings), frozen=chosen.frozen, parent=None, **features, **pixels)
+    if isinstance(head, Learner):
+        encoder = encoder.clone(blocks=head.cached_blocks)
+        head = head.clone(blocks=_blocks_after(encoder))
+    return Model(encoder, head, classifier)
+
+
+def _blocks_after(encoder: Encoder) -> Blocks:
+    backbone, image = encoder.backbone, encoder.input_like(1, encoder.size)
+    if encoder.blocks and not isinstance(backbone, FourBlocks):
+        raise UserError("This backbone cannot be divided. Set --config.head.cached_blocks=0.")
+    cached = jax.eval_shape(encoder.init, jax.random.key(0), image)
+    names = frozenset(name for collection in cached.values() for name in collection["backbone"])
+    # In a loop, a CPU takes 30 times as long over the gradient of XLA's own convolution.
+    unroll = devices.on_cpu() and getattr(backbone, "strided", True)
+    return Blocks(backbone, encoder.blocks or 0, names, unroll)
 
 
 def shapes(tree: Any) -> Any:

@@ -24,6 +24,10 @@ class Encoder(nn.Module):
     grids: tuple[int, ...] = (4, 2)
     flip_patches: bool = True  # at random, in training
     frozen: bool = False  # the backbone keeps its weights and its BatchNorm statistics
+    mean: tuple[float, ...] = ()  # these two take the place of the backbone's own
+    std: tuple[float, ...] = ()
+    crop: float = 1.0  # the central share of an image's side that is kept
+    blocks: int | None = None  # for a learner: stop after so many, and give their map
 
     @nn.compact
     def __call__(self, images: Array, training: Training | None = None) -> Array:
@@ -31,12 +35,17 @@ class Encoder(nn.Module):
         pixels = preprocessing_of(self.backbone)
         if self.enlarges and self.kind != "pyramid" and images.shape[1] < self.size:
             images = jax.vmap(lambda image: enlarge(image, self.size))(images)
-        x = (images / jnp.float32(255) - jnp.array(pixels.mean)) / jnp.array(pixels.std)
+        mean, std = jnp.array(self.mean or pixels.mean), jnp.array(self.std or pixels.std)
+        x = (images / jnp.float32(255) - mean) / std
         if self.kind == "pyramid":
             x, training = self._cut_patches(x, training)
         else:
-            x = jax.vmap(lambda image: resize(image, self.size))(x)
-        features = _as_features(self.backbone(x, None if self.frozen else training), x)
+            x = jax.vmap(lambda image: resize(image, self.size, self.crop))(x)
+        training = None if self.frozen else training
+        if self.blocks is not None:
+            x = self.backbone(x, training, range(self.blocks)) if self.blocks else x
+            return jax.lax.collapse(x.astype(jnp.float32), 1, 3)
+        features = _as_features(self.backbone(x, training), x)
         tokens = features.map if self.kind == "map" else features.vector
         return tokens.reshape(len(images), -1, tokens.shape[-1])
 
@@ -69,7 +78,30 @@ class Encoder(nn.Module):
         """The side at which augmentation should hand images over, so that none is resized twice."""
         if self.kind == "pyramid":
             return stored_size
-        return min(stored_size, self.size) if self.enlarges else self.size
+        return min(stored_size, self.size) if self.enlarges else round(self.size / self.crop)
+
+    @nn.nowrap
+    def input_like(self, count: int, size: int) -> jax.ShapeDtypeStruct:
+        """The form of `count` stored images of this side."""
+        return jax.ShapeDtypeStruct((count, size, size, 3), jnp.uint8)
+
+
+class Given(Encoder):
+    """Features [B, P, C] that were computed before -> tokens."""
+
+    backbone: Any = None
+    frozen: bool = True
+    shape: tuple[int, ...] = ()  # [P, C]
+
+    @nn.compact
+    def __call__(self, images: Array, training: Training | None = None) -> Array:
+        chex.assert_shape(images, (None, *self.shape))
+        tokens = jnp.asarray(images, jnp.float32)
+        return tokens.mean(1, keepdims=True) if self.kind == "vector" else tokens
+
+    @nn.nowrap
+    def input_like(self, count: int, size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *self.shape), jnp.float32)
 
 
 def _as_features(result: Array | Features, images: Array) -> Features:

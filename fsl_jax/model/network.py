@@ -11,9 +11,11 @@ from ml_collections import ConfigDict
 from fsl_jax import heads
 from fsl_jax.config import checks, defaults, loading, recipes
 from fsl_jax.config.settings import Settings
+from fsl_jax.data.settings import FEATURES
 from fsl_jax.errors import UserError, some
 from fsl_jax.heads.variables import init_variables, variable_shapes
 from fsl_jax.model import building
+from fsl_jax.model.encoder import Encoder
 from fsl_jax.runtime import parallel, precision
 from fsl_jax.types import Bound, Variables, Weights
 
@@ -42,7 +44,11 @@ class Network:
 
     @property
     def head(self) -> Bound:
-        return Bound(self.model.head, self.weights["head"])
+        return self.model.bound_head(self.weights)
+
+    @property
+    def whole_encoder(self) -> Bound:
+        return self.encoder._replace(module=self.model.whole_encoder)
 
     @property
     def image_size(self) -> int:
@@ -53,8 +59,11 @@ class Network:
     @functools.cached_property
     def token_shape(self) -> tuple[int, ...]:
         """The shape [P, C] of one image's tokens."""
-        image = jax.ShapeDtypeStruct((1, self.image_size, self.image_size, 3), "uint8")
-        return jax.eval_shape(self.model.encoder.apply, self.weights["encoder"], image).shape[1:]
+        return self._shape_from(self.model.encoder)
+
+    def _shape_from(self, encoder: Encoder) -> tuple[int, ...]:
+        image = encoder.input_like(1, self.image_size)
+        return jax.eval_shape(encoder.apply, self.weights["encoder"], image).shape[1:]
 
     def changed(self, overrides: Mapping[str, Any], also: tuple[str, ...] = ()) -> "Network":
         """This network with other options. A new head takes a form that needs no training.
@@ -78,14 +87,15 @@ class Network:
                 f"takes {', '.join(start + '*' * start.endswith('.') for start in allowed)}."
             )
         network = dataclasses.replace(self, config=config)
-        head = network._head_variables({} if other_head else self.head.variables)
+        head = network._head_variables({} if other_head else self.weights["head"])
         return dataclasses.replace(network, weights=self.weights | {"head": head})
 
     def _switch_head(self, config: ConfigDict, name: str) -> None:
         """Drop what the run chose for its own head, and this one cannot use."""
         head = heads.find(name)
         defaults.switch_head(config, name)
-        config.head.update(head.untrained_options(self.token_shape[-1]))
+        channels = self._shape_from(self.model.whole_encoder)[-1]
+        config.head.update(head.untrained_options(channels))
         if head.transductive:
             config.eval.self_training = False
         if not head.semi_supervised():
@@ -111,5 +121,11 @@ class Network:
 def _switch_data(config: ConfigDict, name: str) -> None:
     """The recipe matters: one on pretrained weights stores its images larger."""
     if name != config.data.name:
+        if FEATURES in (name, config.data.name):
+            raise UserError(
+                f"A run on {config.data.name} cannot be tested on {name}: one is images and the "
+                "other features. `fsl-jax embed` makes features, and "
+                "--config=configs/protonet.py:features tests them."
+            )
         spec = f"{name},{config.recipe}" if config.recipe in recipes.RECIPES else name
         config.data = recipes.recipe(config.head.name, spec).data

@@ -10,12 +10,14 @@ from fsl_jax.ops.masked import (
 )
 from fsl_jax.ops.neighbours import best_claims, largest, mutual_neighbours, top1
 from fsl_jax.ops.similarity import cosine, inverse_norm, normalize, paired_cosine, squared_distance
+from fsl_jax.ops.solving import descend, ridge_inverse
 
 __all__ = [
     "VERY_NEGATIVE",
     "best_claims",
     "class_maps",
     "cosine",
+    "descend",
     "examples",
     "inverse_norm",
     "largest",
@@ -25,6 +27,7 @@ __all__ = [
     "normalize",
     "paired_cosine",
     "prototypes",
+    "ridge_inverse",
     "squared_distance",
     "top1",
 ]

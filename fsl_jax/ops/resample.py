@@ -49,9 +49,10 @@ def resample(image: Array, rows: Array, columns: Array) -> Array:
     return jnp.einsum("yh,hwc,xw->yxc", rows, image, columns)
 
 
-def resize(image: Array, size: int) -> Array:
-    height, width, _ = image.shape
-    if (height, width) == (size, size):
+def resize(image: Array, size: int, crop: float = 1.0) -> Array:
+    """The central share `crop` of each side, at `size`."""
+    if image.shape[:2] == (size, size) and crop == 1:
         return image
-    rows, columns = (resize_matrix(0, length, length, size) for length in (height, width))
+    margins = ((length * (1 - crop) / 2, length) for length in image.shape[:2])
+    rows, columns = (resize_matrix(cut, length - cut, length, size) for cut, length in margins)
     return resample(image, rows, columns)

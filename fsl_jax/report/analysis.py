@@ -27,6 +27,11 @@ class Sample(NamedTuple):
     task: Task  # the run's first, with balanced queries and no unlabelled images
     tokens: np.ndarray  # [rows, P, C]
     prepared: Prepared  # the head's, of each row
+    vectors: np.ndarray  # [rows, C], the whole backbone's mean token
+
+    @property
+    def has_images(self) -> bool:
+        return self.split.images.ndim == 4
 
 
 class Mistake(NamedTuple):
@@ -62,7 +67,7 @@ class Errors(NamedTuple):
 def embed_sample(network: Network, dataset: Dataset) -> Sample:
     options = network.settings.eval
     whole = dataset.splits[options.split]
-    task = Task(options.ways, options.shots[0], options.queries)
+    task = Task(options.tasks[0].ways, options.shots[0], options.queries)
     enough = max(min(IMAGES // len(whole.classes), MOST_PER_CLASS), task.labeled_needed)
     per_class = options.images_per_class or enough
     Protocol((task,), 1, images_per_class=per_class).check(whole)
@@ -72,7 +77,10 @@ def embed_sample(network: Network, dataset: Dataset) -> Sample:
     encoder = network.encoder
     head = inference.with_training_mean(encoder, network.head, dataset.splits["train"].images)
     tokens, prepared = inference.embed(encoder, [None, head], split.images)
-    return Sample(encoder, head, split, task, tokens, prepared)
+    plain = tokens
+    if encoder.module.blocks is not None:
+        (plain,) = inference.embed(network.whole_encoder, [None], split.images)
+    return Sample(encoder, head, split, task, tokens, prepared, plain.mean(1))
 
 
 def count_errors(sample: Sample, episodes: int, seed: int) -> Errors:

@@ -14,6 +14,8 @@ from fsl_jax.model.encoder import Encoder
 SIDE = 192  # small images are enlarged to this, so that lines on them can be thin
 DIMMED = 0.35  # the brightness of what no kept patch covers
 
+HEAT = "inferno"
+
 Picture = np.ndarray | Image.Image
 Grids = tuple[int, ...]
 
@@ -63,12 +65,15 @@ def dim_dropped(image: Picture, kept: np.ndarray, grids: Grids) -> Image.Image:
     )
 
 
-def heat_map(image: Picture, values: np.ndarray, grids: Grids) -> Image.Image:
-    """Values [P] over the image in grey, from dark at their least to yellow at their greatest."""
+def heat_map(
+    image: Picture, values: np.ndarray, grids: Grids, scale: tuple[float, float] | None = None
+) -> Image.Image:
+    """Values [P] over the image in grey, from dark to yellow along `scale`, or their own range."""
+    least, most = scale or (values.min(), values.max())
     picture = enlarged(image).convert("L").convert("RGB")
     heat = _spread(values, grids, picture.width, Image.Resampling.BILINEAR)
-    heat = (heat - heat.min()) / (np.ptp(heat) if np.ptp(values) else math.inf)
-    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
+    heat = ((heat - least) / (most - least or math.inf)).clip(0, 1)
+    colours = Image.fromarray(colormaps[HEAT](heat, bytes=True)[..., :3])
     return Image.blend(picture, colours, 0.55)
 
 

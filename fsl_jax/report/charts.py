@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
-from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
+from fsl_jax import ops
 from fsl_jax.data.table import Split
 from fsl_jax.report.analysis import Errors
-from fsl_jax.report.attention import Picture, enlarged
+from fsl_jax.report.attention import HEAT, Picture, enlarged
 from fsl_jax.report.lettering import lettered
 
 WIDTH = 9.0  # inches
@@ -28,6 +30,7 @@ class Tile(NamedTuple):
     image: Picture
     name: str = ""
     note: str = ""
+    scale: tuple[float, float] | None = None  # of a heat map: the values at its colours' ends
 
 
 class Dots(NamedTuple):
@@ -47,7 +50,7 @@ def curves(stages: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
         stages.items(), figure.subplots(len(stages), 2, squeeze=False), strict=True
     ):
         # Pre-training is validated among all the validation classes at once.
-        validation = "validation" + ", many-way 1-shot" * (stage == "pretrain")
+        validation = "validation" + ", many-way 1-shot" * (stage != "train")
         losses = [name for name in points[-1] if name.endswith("loss")]
         series = [(left, name, name.replace("_", " ")) for name in losses]
         series += [(right, "accuracy", "training"), (right, "validation", validation)]
@@ -56,7 +59,9 @@ def curves(stages: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
                 marker = "o" if name == "validation" or len(values) < 10 else None
                 axes.plot(*np.transpose(values), label=label, marker=marker, markersize=4)
         for axes, what in ((left, "loss"), (right, "accuracy (%)")):
-            axes.set(title=f"{STAGE_TITLES[stage]}: {what}", xlabel="step", xlim=(0, None))
+            axes.set(
+                title=f"{STAGE_TITLES.get(stage, stage)}: {what}", xlabel="step", xlim=(0, None)
+            )
             axes.grid()
             if len(axes.lines) > (axes is left):
                 axes.legend()
@@ -86,21 +91,60 @@ def results(lines: Sequence[Dots]) -> Figure:
 
 
 def tsne(vectors: np.ndarray, split: Split, seed: int) -> Figure:
-    classes = np.sort(np.random.default_rng(seed).permutation(len(split.classes))[:TSNE_CLASSES])
-    rows = split.first_rows(TSNE_IMAGES)
-    rows = rows[np.isin(split.labels[rows], classes)]
-    method = TSNE(perplexity=min(30, len(rows) / 4), max_iter=500, init="random", random_state=seed)
-    with threadpool_limits(1):  # beside a training run, its threads would spin for minutes
-        points = method.fit_transform(normalize(vectors[rows]))
-    figure = Figure((WIDTH, 5.5))
-    axes = figure.subplots()
-    for n, marker in zip(classes, "os^vDPX<>p", strict=False):
-        x, y = points[split.labels[rows] == n].T
-        axes.scatter(x, y, s=22, marker=marker, label="class")
-    legend = figure.legend(loc="outside right center", markerscale=1.5, frameon=True)
-    for text, n in zip(legend.get_texts(), classes, strict=True):
+    rows = some_rows(split, TSNE_CLASSES, TSNE_IMAGES, seed)
+    return side_by_side({"": ops.cosine(vectors[rows], vectors[rows])}, split, rows, seed)
+
+
+def some_rows(split: Split, classes: int, images: int, seed: int) -> np.ndarray:
+    """The first `images` of each of so many random classes."""
+    chosen = np.random.default_rng(seed).permutation(len(split.classes))[:classes]
+    rows = split.first_rows(images)
+    return rows[np.isin(split.labels[rows], chosen)]
+
+
+def side_by_side(
+    similarities: Mapping[str, Any], split: Split, rows: np.ndarray, seed: int
+) -> Figure:
+    """A t-SNE of these rows for each of their matrices of similarities, under its title."""
+    figure, labels = Figure((WIDTH, 4.2 if len(similarities) > 1 else 5.5)), split.labels[rows]
+    panels = figure.subplots(1, len(similarities), squeeze=False)[0]
+    for axes, (title, similarity) in zip(panels, similarities.items(), strict=True):
+        own = np.diagonal(similarity)
+        squared = np.asarray(own[:, None] + own - similarity - similarity.T).clip(0)
+        method = TSNE(
+            perplexity=min(30, len(rows) / 4),
+            max_iter=500,
+            metric="precomputed",
+            init="random",
+            random_state=seed,
+        )
+        with threadpool_limits(1):  # beside a training run, its threads would spin for minutes
+            points = method.fit_transform(np.sqrt(squared))
+        marks = [
+            axes.scatter(*points[labels == n].T, s=22, marker=marker)
+            for n, marker in zip(np.unique(labels), "os^vDPX<>p", strict=False)
+        ]
+        axes.set(title=lettered(title), xticks=[], yticks=[])
+        axes.spines[:].set(visible=bool(title), color="0.8")
+    legend = figure.legend(
+        marks, ["class"] * len(marks), loc="outside right center", markerscale=1.5, frameon=True
+    )
+    for text, n in zip(legend.get_texts(), np.unique(labels), strict=True):
         text.set_text(lettered(split.classes[n]))  # as a label, a name like _this would be hidden
-    axes.set_axis_off()
+    return figure
+
+
+def matrices(extras: Mapping[str, Any], names: Sequence[str]) -> Figure:
+    """Each array [Q, ...] with a row for each query, and all its other axes as the columns."""
+    figure = Figure((WIDTH, 0.3 + 1.7 * len(extras)))
+    for axes, (name, values) in zip(
+        figure.subplots(len(extras), squeeze=False)[:, 0], extras.items(), strict=True
+    ):
+        rows = np.asarray(values, float).reshape(len(names), -1)
+        figure.colorbar(axes.imshow(rows, cmap=HEAT, aspect="auto", interpolation="nearest"))
+        axes.set_yticks(range(len(names)), [lettered(each) for each in names])
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.set_title(f"{lettered(name)} {list(np.shape(values))}")
     return figure
 
 
@@ -144,7 +188,8 @@ def confusion(errors: Errors, names: Sequence[str]) -> Figure:
 def sheet(rows: Sheet) -> Figure:
     columns = max(len(tiles) for _, tiles in rows)
     title_lines = sum(max(len(_title(tile)) for tile in tiles) for _, tiles in rows)
-    figure = Figure((0.5 + 1.3 * columns, 1.3 * len(rows) + 0.15 * title_lines))
+    bars = 0.6 * any(tiles[0].scale for _, tiles in rows)
+    figure = Figure((0.5 + bars + 1.3 * columns, 1.3 * len(rows) + 0.15 * title_lines))
     for (label, tiles), line in zip(
         rows, figure.subplots(len(rows), columns, squeeze=False), strict=True
     ):
@@ -154,6 +199,11 @@ def sheet(rows: Sheet) -> Figure:
             axes.imshow(enlarged(tile.image))
             axes.set_title("\n".join(_title(tile)), fontsize=8, pad=3)
         line[0].set_ylabel(label)
+        if scale := tiles[0].scale:
+            bar = line[len(tiles) - 1].inset_axes((1.06, 0, 0.07, 1))
+            figure.colorbar(ScalarMappable(Normalize(*scale), HEAT), bar).ax.tick_params(
+                labelsize=7
+            )
     return figure
 
 

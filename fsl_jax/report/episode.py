@@ -1,19 +1,24 @@
 """The papers' pictures of one episode: 1-shot, with one query per class, drawn at random."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 from jax import Array
+from matplotlib.figure import Figure as Drawing
 
-from fsl_jax import heads
+from fsl_jax import heads, ops
 from fsl_jax.data import sampling
 from fsl_jax.data.sampling import Task
 from fsl_jax.heads.base import Figure
-from fsl_jax.report import attention
+from fsl_jax.report import attention, charts
 from fsl_jax.report.analysis import Sample
 from fsl_jax.report.charts import Sheet, Tile
-from fsl_jax.types import Scores, Support
+from fsl_jax.report.lettering import lettered
+from fsl_jax.types import Bound, Scores, Support, Variables
 
-MOST_WAYS = 5
+MOST_WAYS, TSNE_IMAGES = 5, 15
+OWN_EXTRAS = ("kept", "partner", "query_attention", "class_attention", "position_logits")
 COLOURS = ("red", "yellow")
 
 
@@ -28,16 +33,8 @@ class Shown:
         self.support_images, self.query_images = split.images[rows]
         self.support, self.query = sample.tokens[rows]
         self.grids = attention.grids_of(sample.encoder.module, self.query.shape[1])
-
-        def score(support: Array, query: Array) -> Scores:
-            head = sample.head.module.bind(sample.head.variables)
-            return heads.score(head, Support.full(support[:, None]), query)
-
-        self._score = jax.jit(score)
+        self.score = _scorer(sample.head)
         self.logits, self.extras = self.score(self.support, self.query)
-
-    def score(self, support: np.ndarray, query: np.ndarray) -> Scores:
-        return jax.device_get(self._score(support, query))
 
     def queries(self) -> list[Tile]:
         verdicts = (
@@ -52,21 +49,57 @@ class Shown:
         return [Tile(image) for image in self.support_images]
 
     def heat_maps(self, images: np.ndarray, values: Array) -> list[Tile]:
-        """Lay over image n the values [Q, N, P] between query n and its own class."""
+        """Lay over image n the values [Q, P] of query n, or those [Q, N, P] for its own class."""
+        own = np.asarray(values, float)
+        own = own[np.arange(len(own)), np.arange(len(own))] if own.ndim == 3 else own
+        scale = float(own.min()), float(own.max())
         return [
-            Tile(attention.heat_map(image, np.asarray(values[n, n]), self.grids))
-            for n, image in enumerate(images)
+            Tile(attention.heat_map(image, cells, self.grids, scale), scale=scale)
+            for image, cells in zip(images, own, strict=True)
         ]
 
 
-def sheets(sample: Sample, seed: int) -> dict[str, Sheet]:
-    """By figure name. A head without attention has none."""
-    if (figure := sample.head.module.drawn_as) is None:
-        return {}
-    shown = Shown(sample, seed)
-    if figure is Figure.PATCHES:
-        return {"patches": _patches(shown)}
-    return {"attention": _cross_attention(shown), "activation": _activation(shown)}
+def figures(sample: Sample, seed: int) -> dict[str, Drawing]:
+    """By name. A head whose scores have no extras has none."""
+    shown, figure = Shown(sample, seed), sample.head.module.drawn_as
+    sheets, extras = {}, dict(shown.extras)
+    if sample.has_images and figure is Figure.PATCHES:
+        sheets["patches"] = _patches(shown)
+    elif sample.has_images and figure is Figure.CROSS_ATTENTION:
+        sheets = {"attention": _cross_attention(shown), "activation": _activation(shown)}
+    extras = {k: v for k, v in extras.items() if not sheets or k not in OWN_EXTRAS}
+    ways, positions = shown.query.shape[:2]
+    on_image = sample.has_images and 1 < positions == sum(np.square(shown.grids))
+    shapes = ((ways, positions), (ways, ways, positions)) if on_image else ()
+    if maps := [name for name in extras if np.shape(extras[name]) in shapes]:
+        rows = [
+            (lettered(name, 20), shown.heat_maps(shown.query_images, extras.pop(name)))
+            for name in maps
+        ]
+        sheets["extra_maps"] = [("query", shown.queries()), *rows]
+    drawn = {name: charts.sheet(sheet) for name, sheet in sheets.items()}
+    if others := {k: v for k, v in extras.items() if np.shape(v)[:1] == (ways,) and np.size(v)}:
+        drawn["extras"] = charts.matrices(others, shown.names)
+    return drawn
+
+
+def beside_protonet(sample: Sample, method: str, seed: int) -> Drawing:
+    """Figure 4 of the SSFormers paper. A head's similarity is its score with one as the example."""
+    rows = charts.some_rows(sample.split, MOST_WAYS, TSNE_IMAGES, seed)
+    tokens, vectors = sample.tokens[rows], sample.vectors[rows]
+    own = _scorer(sample.head)(tokens, tokens).logits
+    similarities = {"ProtoNet, same features": ops.cosine(vectors, vectors), method: own}
+    return charts.side_by_side(similarities, sample.split, rows, seed)
+
+
+def _scorer(head: Bound) -> Callable[[np.ndarray, np.ndarray], Scores]:
+    """One example of each class [N, P, C], and queries [Q, P, C] -> their scores."""
+
+    @jax.jit
+    def score(variables: Variables, support: Array, query: Array) -> Scores:
+        return heads.score(head.module.bind(variables), Support.full(support[:, None]), query)
+
+    return lambda support, query: jax.device_get(score(head.variables, support, query))
 
 
 def _patches(shown: Shown) -> Sheet:
@@ -87,10 +120,8 @@ def _patches(shown: Shown) -> Sheet:
         masked.append(Tile(attention.framed(image, marked, grids)))
         for tiles, n, name in ((own, q, ""), (other, rivals[q], shown.names[rivals[q]])):
             partner = np.asarray(partners[n][q])
-            matched = np.isin(np.arange(len(kept)), partner[kept])
-            image = attention.dim_dropped(shown.support_images[n], matched, grids)
             marks = [(partner[patch], colour) for patch, colour in marked]
-            tiles.append(Tile(attention.framed(image, marks, grids), name))
+            tiles.append(Tile(attention.framed(shown.support_images[n], marks, grids), name))
     return [
         ("query", shown.queries()),
         ("kept patches", masked),

@@ -1,10 +1,15 @@
-"""Users' names in figures: as plain text, in whichever installed fonts have their characters."""
+"""How figures are styled and saved. Users' names stay plain text, in fonts that have them."""
 
 import contextlib
 import functools
+import io
 from collections.abc import Iterable, Iterator
 
 from matplotlib import font_manager, style
+from matplotlib.figure import Figure
+from PIL import Image
+
+from fsl_jax.workdir import Workdir
 
 FONT = "DejaVu Sans"
 LONGEST = 30
@@ -18,6 +23,7 @@ def figure_style(names: Iterable[str]) -> Iterator[None]:
         "font.family": list(dict.fromkeys([FONT, *families])),
         "font.size": 9,
         "text.parse_math": False,
+        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
         "figure.dpi": 120,
         "figure.constrained_layout.use": True,
         "axes.spines.top": False,
@@ -28,6 +34,14 @@ def figure_style(names: Iterable[str]) -> Iterator[None]:
     }
     with style.context(settings, after_reset=True):
         yield
+
+
+def save(folder: Workdir, name: str, figure: Figure, formats: Iterable[str] = ()) -> Image.Image:
+    """Write figures/NAME as PNG, and in other `formats`. Returns the PNG."""
+    for kind in (*formats, "png"):
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=None if kind == "png" else 300)
+        folder.write(f"figures/{name}.{kind}", buffer.getvalue())
+    return Image.open(buffer)
 
 
 def lettered(name: str, longest: int = LONGEST) -> str:

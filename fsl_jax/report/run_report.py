@@ -1,20 +1,19 @@
 """A finished run -> RUN/report.html, and its figures in RUN/figures."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
 from PIL import Image
 
 from fsl_jax.config import loading
 from fsl_jax.config.settings import Settings, stages
 from fsl_jax.data import datasets
 from fsl_jax.data.table import Split
+from fsl_jax.errors import UserError
 from fsl_jax.evaluation import compare, published, results
 from fsl_jax.report import analysis, charts, episode, page
 from fsl_jax.report.charts import Dots, Sheet, Tile
-from fsl_jax.report.lettering import figure_style
+from fsl_jax.report.lettering import figure_style, save
 from fsl_jax.runtime.console import say
 from fsl_jax.workdir import Workdir
 
@@ -32,8 +31,13 @@ OPTIONS = (
 MISTAKES_PER_ROW = 6
 
 
-def write(path: str, overrides: Mapping[str, Any]) -> None:
-    workdir = Workdir(path)
+def write(
+    path: str, overrides: Mapping[str, Any], formats: Sequence[str] = (), out: str = ""
+) -> None:
+    """Figures are PNG, and in any other `formats`. They go into the run, or the folder `out`."""
+    workdir, target = Workdir(path), Workdir(out or path)
+    if not (out or workdir.is_writable()):
+        raise UserError(f"{workdir} is read-only. Give --out=DIR for the page and its figures.")
     trained = workdir.trained()
     episodes = {"eval.episodes": min(trained.config.eval.episodes, MOST_EPISODES)}
     network = trained.network.changed(episodes | dict(overrides), also=OPTIONS)
@@ -46,19 +50,24 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
     errors = analysis.count_errors(sample, settings.eval.episodes, settings.eval.seed)
     split, names = sample.split, sample.split.classes
 
-    sheets = episode.sheets(sample, settings.eval.seed)
-    if errors.mistakes:
-        sheets["mistakes"] = _mistakes(errors.mistakes, split)
     with figure_style([*names, settings.method]):
-        figures = {name: charts.sheet(sheet) for name, sheet in sheets.items()}
+        figures = episode.figures(sample, settings.eval.seed)
+        if errors.mistakes and sample.has_images:
+            figures["mistakes"] = charts.sheet(_mistakes(errors.mistakes, split))
         if curves := _curves(workdir, settings):
             figures["curves"] = charts.curves(curves)
         if lines := _beside_published(sound, dataset.name):
             figures["results"] = charts.results(lines)
-        figures["tsne"] = charts.tsne(sample.tokens.mean(1), split, settings.eval.seed)
+        figures["tsne"] = charts.tsne(sample.vectors, split, settings.eval.seed)
+        if sample.head.module.drawn_as or (
+            sample.head.variables.get("params") and not sample.head.module.transductive
+        ):
+            figures["beside_protonet"] = episode.beside_protonet(
+                sample, settings.method, settings.eval.seed
+            )
         figures["per_class"] = charts.per_class(errors, names)
         figures["confusion"] = charts.confusion(errors, names)
-        pictures = {name: _save(workdir, name, figure) for name, figure in figures.items()}
+        pictures = {name: save(target, name, figure, formats) for name, figure in figures.items()}
 
     html = page.render(
         "report.html",
@@ -72,13 +81,14 @@ def write(path: str, overrides: Mapping[str, Any]) -> None:
         task=sample.task,
         split=split,
         image=lambda row: Image.fromarray(split.images[row]),
+        has_images=sample.has_images,
         errors=errors,
         charts=charts,
         results=results,
         notes=compare.notes,
     )
-    workdir.write("report.html", html.encode())
-    say(f"Wrote {workdir.path / 'report.html'}, and its figures in {workdir.path / 'figures'}")
+    target.write("report.html", html.encode())
+    say(f"Wrote {target.path / 'report.html'}, and its figures in {target.path / 'figures'}")
 
 
 def _curves(workdir: Workdir, settings: Settings) -> dict[str, list[dict[str, Any]]]:
@@ -124,9 +134,3 @@ def _mistakes(mistakes: Sequence[analysis.Mistake], split: Split) -> Sheet:
         sheet.append(("query", [tile(mistake.row) for mistake in line]))
         sheet.append(("taken for", [tile(mistake.rival) for mistake in line]))
     return sheet
-
-
-def _save(workdir: Workdir, name: str, figure: Figure) -> Image.Image:
-    figure.savefig(buffer := io.BytesIO(), format="png")
-    workdir.write(f"figures/{name}.png", buffer.getvalue())
-    return Image.open(buffer)

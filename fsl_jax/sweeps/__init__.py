@@ -1,1 +1,1 @@
-"""Named sweeps: the tables, turning one into jobs, and running those."""
+"""Sweeps: the papers' tables and users' own studies, as jobs that are done once."""

@@ -1,49 +1,20 @@
 """A sweep and the user's options -> checked jobs, each of which trains a run or tests it again."""
 
 import fnmatch
-import hashlib
-import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config import checks, loading
-from fsl_jax.config.defaults import defaults
+from fsl_jax.config import loading
 from fsl_jax.errors import UserError, check_choice, some, suggest
 from fsl_jax.model.building import published_architecture
 from fsl_jax.runtime import parallel
+from fsl_jax.sweeps import jobs
+from fsl_jax.sweeps.jobs import TEST_OPTIONS, Job
 from fsl_jax.sweeps.tables import PRETRAINING, SWEEPS, Options, Row, Run, Sweep
 from fsl_jax.workdir import Workdir
 
-TEST_OPTIONS = ("eval.", "data.", "head.", "features.")
 BOTH_SHOTS = (1, 5)
-
-
-class Job(NamedTuple):
-    workdir: Workdir
-    config: ConfigDict  # as tested
-    retest: Options  # empty for the job that trains
-    after: "Job | None"  # what gives it its weights
-
-    @property
-    def key(self) -> str:
-        """Names its results. Training's options are not in it: a run refuses any but its own."""
-        usual = loading.flatten(defaults(self.config.head.name))
-        tested = {
-            name: value
-            for name, value in loading.flatten(self.config).items()
-            # Leaving out defaults keeps the key when a later version adds an option.
-            if name.startswith("head.") or (name.startswith(TEST_OPTIONS) and value != usual[name])
-        }
-        content = json.dumps([str(self.workdir), tested], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
-
-    def chain(self) -> Iterator["Job"]:
-        """The jobs that it needs, and then itself."""
-        if self.after:
-            yield from self.after.chain()
-        yield self
 
 
 class Step(NamedTuple):
@@ -67,7 +38,7 @@ def plan(sweep: Sweep, root: str, dataset: str, recipe: str, overrides: Options)
     steps: dict[str, Step] = {}
     for row in sweep.rows:
         try:
-            for job in planner.jobs(row):
+            for job in planner.jobs_of(row):
                 steps.setdefault(job.key, Step(row, job))  # one --recipe can make two rows one
         except UserError as error:
             raise UserError(f"Row {row.name}: {error}") from error
@@ -103,10 +74,7 @@ class _Planner:
     def __init__(
         self, sweep: Sweep, root: Workdir, dataset: str, recipe: str, overrides: Options
     ) -> None:
-        if (root.path / "config.json").exists():
-            raise UserError(
-                f"{root} is one run's directory. Give the sweep a --workdir of its own."
-            )
+        jobs.check_root(root)
         for name, flag in {"data.name": "dataset", "recipe": "recipe", "head.name": "rows"}.items():
             if name in overrides:
                 raise UserError(f"A sweep takes --{flag} in place of --config.{name}.")
@@ -121,10 +89,13 @@ class _Planner:
         # The papers test on different numbers of episodes, and a table needs the same ones.
         self.common.setdefault("eval.episodes", self._load(sweep.rows[0].run, {}).eval.episodes)
 
-    def jobs(self, row: Row) -> list[Job]:
+    def jobs_of(self, row: Row) -> list[Job]:
         """The papers' recipes train one model for each number of shots."""
         if row.run == PRETRAINING:
             trainings = [self._pretraining(row.run)]
+        elif not self._load(row.run, {}).train.steps:  # one model serves any number of shots
+            shots = {} if self._shots_are_given() else {"eval.shots": BOTH_SHOTS}
+            trainings = [self._training(row.run, "", shots)]
         elif self._recipe(row.run).startswith("paper") and not self._shots_are_given():
             trainings = [
                 self._training(row.run, f"-{n}shot", {"train.shots": n}) for n in BOTH_SHOTS
@@ -136,10 +107,19 @@ class _Planner:
     def _training(self, run: Run, suffix: str, shots: Options) -> Job:
         options = {**self.common, **shots, **run.options, **self._scoped_to(run.name)}
         config, pretraining = self._load(run, options), None
-        if config.pretrain.steps:
-            pretraining = self._pretraining(run)
-            config.pretrain.steps, config.backbone.from_run = 0, str(pretraining.workdir)
+        if config.pretrain.generations and not config.pretrain.steps:  # from the given backbone
+            config.pretrain.steps = self._load(run, {}).pretrain.steps
+        elif config.pretrain.steps and self._shares_pretraining(run):
+            jobs.start_from(config, pretraining := self._pretraining(run))
         return self._job(run, run.name + suffix, config, pretraining)
+
+    def _shares_pretraining(self, run: Run) -> bool:
+        """Whether its config file pre-trains as ProtoNet's does, but for any distillation."""
+        own, usual = (
+            self._load(each, {}) for each in (run, run._replace(method=PRETRAINING.method))
+        )
+        own.pretrain.generations = 0
+        return bool(own.pretrain == usual.pretrain and own.backbone.name == usual.backbone.name)
 
     def _pretraining(self, for_run: Run) -> Job:
         run = PRETRAINING._replace(recipe=for_run.recipe)
@@ -171,17 +151,11 @@ class _Planner:
         options |= {
             k: v for k, v in self._scoped_to(row.name).items() if k.startswith(TEST_OPTIONS)
         }
-        config = loading.from_stored(training.config.to_dict())
-        loading.override(config, options)
-        checks.settings(config)
-        return Job(training.workdir, config, options, training)
+        return jobs.retesting(training, options)
 
     def _job(self, run: Run, name: str, config: ConfigDict, after: Job | None) -> Job:
         workdir = Workdir(str(self.root.path / f"{self.dataset}-{self._recipe(run)}" / name))
-        checks.settings(config)
-        config.backbone.architecture = published_architecture(config.backbone.name)
-        workdir.resume(config)
-        return Job(workdir, config, {}, after)
+        return jobs.training(workdir, config, after)
 
     def _load(self, run: Run, options: Options) -> ConfigDict:
         file = loading.shipped()[f"configs/{run.method}.py"]

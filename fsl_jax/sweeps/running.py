@@ -1,101 +1,61 @@
-"""Run a sweep's jobs that are not done, and print its table."""
+"""Run a named sweep's jobs that are not done, and give its table."""
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
-from tabulate import tabulate
-
-from fsl_jax import experiment
-from fsl_jax.config import checks
-from fsl_jax.data import datasets
 from fsl_jax.errors import UserError
-from fsl_jax.evaluation import compare, published, results
-from fsl_jax.evaluation.episodes import Protocol
-from fsl_jax.experiment.sizes import check_sizes
-from fsl_jax.model import building
+from fsl_jax.evaluation import compare, formats, published
 from fsl_jax.runtime import parallel
 from fsl_jax.runtime.console import say
-from fsl_jax.sweeps.planning import Job, Step
+from fsl_jax.sweeps import jobs
+from fsl_jax.sweeps.planning import Step
 from fsl_jax.sweeps.tables import Sweep
 from fsl_jax.workdir import Workdir
 
-RECORD = "sweep.json"  # in each run: the rows of results.json that each job gave
 
+def run(name: str, sweep: Sweep, steps: Sequence[Step], form: str, costs: bool) -> None:
+    datasets: dict[str, Any] = {}
+    for row, job in steps:
+        try:
+            if not jobs.finished_rows(job):
+                jobs.check(job, datasets)
+        except UserError as error:
+            raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
+    jobs.do_all(*_wanted(steps))
+    say(f"\n{sweep.title}.\n")
+    root = Workdir(str(steps[-1].job.workdir.path.parent))
+    tables = publish(_entries(steps), root, name, form, costs or sweep.costs, sweep.quoted)
+    if sweep.chart:
+        from fsl_jax.report import bars  # Matplotlib is slow to import
 
-def run(sweep: Sweep, steps: Sequence[Step]) -> None:
-    _check([step for step in steps if not finished_rows(step.job)])
-    jobs = {job.key: job for step in steps for job in step.job.chain()}
-    waiting = [job for job in jobs.values() if not finished_rows(job)]
-    names = {job.key: row.name for row, job in steps}
-    for number, job in enumerate(waiting, 1):
-        name = names.get(job.key, job.workdir.path.name)
-        say(f"\n== {number} of {len(waiting)}: {name} ({_work(job)})\n")
-        _do(job)
-    tables = functools.partial(compare.tables, _entries(steps), sweep.costs)
-    say(f"\n{sweep.title}. {parallel.on_leader(tables)}")
+        say(f"The chart is in {bars.write(tables[0], root, name)}")
 
 
 def listing(steps: Sequence[Step]) -> str:
-    """Each job once, in the order in which they would run."""
-    names = {job.key: row.name for row, job in steps}
-    lines = {
-        job.key: (
-            names.get(job.key, "(needed below)"),
-            "/".join(job.workdir.path.parts[-2:]),
-            "done" if finished_rows(job) else _work(job),
-        )
-        for step in steps
-        for job in step.job.chain()
-    }
-    return tabulate(lines.values(), ("row", "run", "work"))
+    return jobs.listing(*_wanted(steps))
 
 
-def finished_rows(job: Job) -> list[results.Row]:
-    """The job's rows of results. Empty until the job is done."""
-    record, rows = parallel.on_leader(lambda: (_record(job.workdir), results.read(job.workdir)))
-    wanted = record.get(job.key, [])
-    rows = [row for row in rows if row["accuracies"] in wanted]
-    return rows if len(rows) == len(wanted) else []
+def publish(
+    entries: Sequence[compare.Entry],
+    root: Workdir,
+    name: str,
+    form: str,
+    costs: bool,
+    quoted: Sequence[str] = (),
+) -> list[compare.Table]:
+    """Print the tables in one format, and keep them in all."""
+    entries = compare.timed(entries) if costs else entries
+    tables = parallel.on_leader(lambda: compare.tables(entries, quoted))
+    for each, write in formats.FORMATS.items():
+        root.write(f"{name}.{formats.EXTENSIONS[each]}", f"{write(tables, costs)}\n".encode())
+    say(
+        f"{formats.FORMATS[form](tables, costs)}\n\nThis is also in {root.path / name}.md, .csv and .tex"
+    )
+    return tables
 
 
-def _record(workdir: Workdir) -> dict[str, list[str]]:
-    return workdir.read_json(RECORD, "jobs")["jobs"] if (workdir.path / RECORD).exists() else {}
-
-
-def _do(job: Job) -> None:
-    key, path = job.key, str(job.workdir)
-    if job.retest:
-        rows = experiment.retest(path, job.retest)
-    else:  # on a copy, because a run fills in its config, and the key must stay
-        rows = experiment.run(job.config.copy_and_resolve_references(), path)
-    record = _record(job.workdir) | {key: [row["accuracies"] for row in rows]}
-    job.workdir.write_json(RECORD, {"jobs": record})
-
-
-def _check(steps: Sequence[Step]) -> None:
-    """A row that cannot run stops the sweep now, and not after the training before it."""
-    if not steps:
-        return
-    dataset = datasets.load(checks.settings(steps[0].job.config).data)
-    for row, job in steps:
-        try:
-            building.build(checks.settings(job.config), len(dataset.splits["train"].classes))
-            for _, config, retest, _ in job.chain():
-                if retest:
-                    plan = Protocol.for_test(checks.settings(config))
-                    plan.check(dataset.splits[config.eval.split])
-                else:
-                    check_sizes(config, dataset)
-        except UserError as error:
-            raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
-
-
-def _work(job: Job) -> str:
-    config = job.config
-    stages = {"pre-train": config.pretrain.steps, "train": config.train.steps}
-    work = [f"{name} {steps:,} steps" for name, steps in stages.items() if steps and not job.retest]
-    shots = " and ".join(map(str, config.eval.shots))
-    return ", ".join([*work, f"test {config.eval.episodes:,} episodes at {shots}-shot"])
+def _wanted(steps: Sequence[Step]) -> tuple[dict[str, str], list[jobs.Job]]:
+    return {job.key: row.name for row, job in steps}, [job for _, job in steps]
 
 
 def _entries(steps: Sequence[Step]) -> list[compare.Entry]:
@@ -111,5 +71,5 @@ def _entries(steps: Sequence[Step]) -> list[compare.Entry]:
             published.find(result["dataset"], row.label, result["backbone"]),
         )
         for row, job in steps
-        for result in finished_rows(job)
+        for result in jobs.finished_rows(job)
     ]

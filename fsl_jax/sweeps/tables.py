@@ -29,7 +29,9 @@ class Sweep(NamedTuple):
     dataset: str = "mini_imagenet"
     recipe: str = "paper"
     options: Options = NONE  # the user's come after these, and a row's own after the user's
-    costs: bool = False  # show parameter and FLOP counts
+    costs: bool = False  # show parameters, FLOPs and the time per query
+    quoted: tuple[str, ...] = ()  # methods of the paper's table that have a published figure only
+    chart: bool = False
 
 
 LABELS = {
@@ -46,6 +48,22 @@ LABELS = {
     "ssformers": "SSFormers",
     "tim": "TIM",
     "pt_map": "PT-MAP",
+    "alpha_tim": "Alpha-TIM",
+    "tpn": "TPN",
+    "meta_baseline": "Meta-Baseline",
+    "metaoptnet": "MetaOptNet",
+    "dsn": "DSN",
+    "covamnet": "CovaMNet",
+    "renet": "RENet",
+    "frn": "FRN",
+    "anil": "ANIL",
+    "leo": "LEO",
+    "masked_kmeans": "Masked soft k-means",
+    "rethink_distill": "Rethink-Distill",
+    "maml": "MAML",
+    "mtl": "MTL",
+    "tadam": "TADAM",
+    "fine_tuning": "Fine-tuning",
 }
 PRETRAINING = Run(
     "pretrain", "protonet", {"train.steps": 0, "head.metric": "cosine", "head.scale": 10.0}
@@ -136,6 +154,11 @@ def semi_supervised_test(row: Row) -> tuple[Row, ...]:
     )
 
 
+def corrupted(row: Row) -> tuple[Row, ...]:
+    kinds = "blur", "pepper", "jitter"
+    return row, *(retested(row, kind, kind, {"eval.corruption": kind}) for kind in kinds)
+
+
 PRETRAINED = Row("pretrain", "ProtoNet, pre-training only", PRETRAINING)
 PROTONET, CAN, SSFORMERS = map(trained, ("protonet", "can", "ssformers"))
 CAN_T = self_trained(CAN)
@@ -150,49 +173,60 @@ SSFORMERS_ABLATIONS = (
 )
 TRANSDUCTIVE = (
     self_trained(PRETRAINED)._replace(label="ProtoNet+T, pre-training only"),
-    *map(on_pretraining, ("tim", "pt_map")),
+    *map(on_pretraining, ("tim", "pt_map", "alpha_tim")),
+    trained("tpn"),
 )
+MAML, FINE_TUNING = trained("maml"), on_pretraining("fine_tuning")
+TRANSDUCTIVE_TUNING = retested(FINE_TUNING, "t", "transductive", {"head.transductive": True})
 GRIDS = ((4, 2), (5,), (4,), (3,), (2,), (5, 3), (4, 3), (3, 2))
 
 SWEEPS = {
     "ssformers-table1": Sweep(
         "SSFormers and others on mini_imagenet or tiered_imagenet",
         (
-            *map(on_conv4, ("protonet", "dn4", "deepemd", "ssformers")),
-            *map(trained, ("protonet", "can", "deepemd", "feat", "ssformers")),
+            *map(on_conv4, ("protonet", "covamnet", "dn4", "dsn", "deepemd", "ssformers")),
+            *map(trained, ("protonet", "can", "dsn", "deepemd", "feat", "renet", "ssformers")),
         ),
+        quoted=("GLoFA", "ArL", "PSST"),
     ),
     "ssformers-table2": Sweep(
         "SSFormers and others on cifar_fs or fc100",
-        (*map(on_conv4, ("protonet", "relation", "ridge")), PROTONET, SSFORMERS),
+        (
+            *map(on_conv4, ("protonet", "relation", "ridge")),
+            *map(trained, ("protonet", "tadam", "metaoptnet")),
+            TRANSDUCTIVE_TUNING,
+            *map(trained, ("renet", "ssformers")),
+        ),
         dataset="cifar_fs",
+        quoted=("MABAS",),
     ),
     "ssformers-table3": Sweep("SSFormers without each part", (SSFORMERS, *SSFORMERS_ABLATIONS)),
     "ssformers-table4": Sweep("SSFormers' patch grids", tuple(with_grids(*g) for g in GRIDS)),
     "ssformers-table5": Sweep(
         "Attention methods",
-        (PROTONET, CAN, trained("feat"), SSFORMERS),
+        (PROTONET, CAN, trained("feat"), trained("renet"), SSFORMERS),
         dataset="tiered_imagenet",
     ),
     "ssformers-table6": Sweep(
-        "SSFormers on corrupted images",
-        (
-            SSFORMERS,
-            *(
-                retested(SSFORMERS, name, name, {"eval.corruption": name})
-                for name in ("blur", "pepper", "jitter")
-            ),
-        ),
+        "SSFormers and Rethink-Distill on corrupted images",
+        (*corrupted(trained("rethink_distill")), *corrupted(SSFORMERS)),
     ),
     "ssformers-figure3": Sweep(
-        "Semi-supervised SSFormers, and ProtoNet with soft k-means",
-        (*semi_supervised("protonet"), *semi_supervised("ssformers")),
+        "Semi-supervised SSFormers, soft k-means with and without its mask, and DSN",
+        sum(map(semi_supervised, ("protonet", "masked_kmeans", "dsn", "ssformers")), ()),
+        chart=True,
         recipe="paper_semi",
         options=UNLABELLED | {"train.unlabeled": 5},
     ),
     "can-table1": Sweep(
         "CAN and others on mini_imagenet or tiered_imagenet",
-        (*map(on_conv4, ("protonet", "matching", "relation", "dn4")), CAN, CAN_T),
+        (
+            *map(on_conv4, ("protonet", "matching", "relation", "dn4", "maml")),
+            *map(trained, ("mtl", "leo", "metaoptnet", "tadam", "can", "tpn")),
+            CAN_T,
+        ),
+        costs=True,
+        quoted=("MetaNet", "MM-Net", "adaNet"),
     ),
     "can-table2": Sweep(
         "CAN's global loss, fusion and self-training",
@@ -222,12 +256,18 @@ SWEEPS = {
             PROTONET,
             joint_learning(PROTONET)[1]._replace(against=PROTONET.name),
             *joint_learning(trained("matching")),
-            *map(trained, ("relation", "feat")),
+            *map(trained, ("relation", "feat", "meta_baseline", "metaoptnet", "dsn", "covamnet")),
+            *map(trained, ("renet", "frn", "anil", "leo", "rethink_distill")),
+            MAML,
+            varied(MAML, "first-order", "first order", {"head.first_order": True}),
+            *map(trained, ("mtl", "tadam")),
+            FINE_TUNING,
             CAN,
             *CAN_ABLATIONS,
             SSFORMERS,
             *SSFORMERS_ABLATIONS,
             CAN_T,
+            TRANSDUCTIVE_TUNING,
             *TRANSDUCTIVE,
             *map(imbalanced, (PRETRAINED, CAN, CAN_T, *TRANSDUCTIVE)),
             *semi_supervised_test(PRETRAINED),

@@ -211,7 +211,7 @@ class EpisodeBatch(Batch):
             lambda x: x.reshape(share.total, -1, *x.shape[1:])[share.rows],
             self.gather((self.tokens, self.labels)),
         )
-        labels, variables = self._query_labels[share.rows], self.weights["head"]
+        labels, variables = self._query_labels[share.rows], self._model.bound_head(self.weights)[1]
 
         def episode(tokens: Array, labels: Array, number: Array, real: Any) -> Any:
             key = jax.random.fold_in(self.key, number)
@@ -229,7 +229,7 @@ class EpisodeBatch(Batch):
         mapped = jax.vmap(episode, axis_name=EPISODES)
         (loss, scores, read), statistics = mapped(tokens, labels, share.rows, share.real)
         # These agree between episodes, unless the head uses Flax's BatchNorm in place of ours.
-        self.weights["head"] = {**variables, **jax.tree.map(_agreed, statistics)}
+        self.weights["head"] = {**self.weights["head"], **jax.tree.map(_agreed, statistics)}
         self.metrics["accuracy"] = share.mean(100.0 * (scores.logits.argmax(-1) == labels).mean(1))
         return Episodes(share, labels, self.task.unpack(classes.T)[1].T, loss, scores, read)
 

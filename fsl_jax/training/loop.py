@@ -26,13 +26,15 @@ from fsl_jax.workdir.curves import Scalars
 
 CURVE_POINTS = 200  # per stage; the device waits for the host only at these and at checkpoints
 
+Validate = Callable[[Weights], tuple[float, float]]
+"""The accuracy on the validation classes, and by how much it may trail an earlier one and win."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
     name: str
     objective: Objective
-    # The accuracy on the validation classes, and by how much it may trail an earlier one and win.
-    validate: Callable[[Weights], tuple[float, float]]
+    validate: Validate
     key: Array
 
 
@@ -58,7 +60,7 @@ def train(
         if start.about["step"] == steps:
             return start.best
         history = History(stage, start, checkpoints, workdir)
-        with signals.deferred() as signal, memory_advice(_memory_settings(stage.name)):
+        with signals.deferred() as signal, memory_advice(_memory_settings(stage.objective.stage)):
             _take_steps(stage, start.latest, images, history, checkpoint_every, signal)
         return history.best
 
@@ -118,10 +120,10 @@ class History:
 
     def _check_finite(self, tree: Any, what: str, done: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
-            name = self._stage.name
+            name, section = self._stage.name, self._stage.objective.stage
             raise UserError(
                 f"{what} is not finite by {name} step {done:,}. Earlier checkpoints are whole. "
-                f"Try a lower --config.{name}.learning_rate, in a new --workdir."
+                f"Try a lower --config.{section}.learning_rate, in a new --workdir."
             )
 
 

@@ -17,10 +17,13 @@ from fsl_jax.data import sampling
 from fsl_jax.data.table import Split
 from fsl_jax.errors import UserError
 from fsl_jax.model.building import Model
+from fsl_jax.model.encoder import Given
 from fsl_jax.runtime import precision
 from fsl_jax.training.batch import Batch, EpisodeBatch, Metrics, Share, Teacher
 from fsl_jax.training.terms import (
     AVERAGE,
+    FORMER,
+    DistillationLoss,
     GlobalLoss,
     JointLoss,
     MetricLoss,
@@ -105,6 +108,8 @@ class Objective:
         augment_keys, encoder_keys = (own[share.rows] for own in jnp.split(keys[1:], 2))
 
         def augmented(number: int, image: Array, key: Array) -> Array:
+            if isinstance(encoder, Given):
+                return image
             key = jax.random.fold_in(key, number) if number else key
             image = self.options.augment(image, key, encoder.input_size(len(image)))
             for i, augmentation in enumerate(self.augmentations, 1):
@@ -178,7 +183,7 @@ class Objective:
         if term.teacher == AVERAGE:
             return Teacher(self.model, weights[AVERAGE])
         teacher, own = self.teachers[term.teacher], self.model.encoder
-        encoder = teacher.model.encoder.clone(kind=own.kind, grids=own.grids)
+        encoder = teacher.model.whole_encoder.clone(kind=own.kind, grids=own.grids)
         model = dataclasses.replace(teacher.model, encoder=encoder)
         return dataclasses.replace(teacher, model=model, weights=weights[term.teacher])
 
@@ -200,7 +205,9 @@ class WholeClass(Objective):
 
     @property
     def model(self) -> Model:
-        encoder = self.whole_model.encoder.clone(kind="map" if self.options.dense else "vector")
+        encoder = self.whole_model.whole_encoder.clone(
+            kind="map" if self.options.dense else "vector"
+        )
         return dataclasses.replace(self.whole_model, encoder=encoder)
 
     @functools.cached_property
@@ -230,6 +237,15 @@ class WholeClass(Objective):
 
     def _parts_after_encoder(self) -> tuple[str, ...]:
         return ("classifier",)
+
+
+class Distilling(WholeClass):
+    """Pre-training anew, with the former generation as a teacher (Furlanello et al., 2018)."""
+
+    def _own_terms(self) -> dict[str, Term]:
+        share, temperature = self.options.distill_weight, self.options.distill_temperature
+        terms = {k: v.clone(weight=(1 - share) * v.weight) for k, v in super()._own_terms().items()}
+        return terms | {"distillation": DistillationLoss(share, FORMER, temperature)}
 
 
 class Episodic(Objective):
@@ -263,6 +279,20 @@ class Episodic(Objective):
 
     def _batch(self, labels: Labels) -> Callable[..., Batch]:
         return functools.partial(EpisodeBatch, self.options.task, labels.in_episode)
+
+
+@dataclasses.dataclass(frozen=True)
+class CachedEpisodic(Episodic):
+    """The same episodes, from a table of the tokens of just the images that they draw."""
+
+    cached_rows: Any = None  # sorted, one for each row of `split.images`
+
+    def draw(self, key: Array, first: int) -> Iterator[Drawn]:
+        for rows, labels in super().draw(key, first):
+            yield (
+                np.searchsorted(self.cached_rows, rows).astype(np.int32) % len(self.cached_rows),
+                labels,
+            )
 
 
 def _built(part: Part, section: str, base: type | None = None) -> Any:

@@ -60,8 +60,12 @@ def batches(objective: Objective, images: Feed, key: Any, first: int) -> Iterato
         rows, labels = drawn
         return Inputs(images.rows(rows), jax.tree.map(parallel.to_each, labels), teachers)
 
-    sampling_key = jax.random.split(key)[0]
-    return images.map(fetch, objective.draw(sampling_key, first))
+    return images.map(fetch, draws(objective, key, first))
+
+
+def draws(objective: Objective, key: Any, first: int) -> Iterator[Drawn]:
+    """What the stage with this key draws from step `first` on."""
+    return objective.draw(jax.random.split(key)[0], first)
 
 
 def fitting_step(objective: Objective, state: State, inputs: Inputs) -> parallel.Mapped:

@@ -13,6 +13,7 @@ from fsl_jax.options import option
 from fsl_jax.training.batch import Batch, EpisodeBatch
 
 AVERAGE = "average"  # as a `teacher`
+FORMER = "former generation"
 
 
 class Term(nn.Module):
@@ -83,6 +84,19 @@ class JointLoss(RotationLoss):
         targets = _turns(batch) * classes + batch.labels
         batch.record("accuracy", 100.0 * (logits.mean(1).argmax(-1) == targets))
         return _smoothed_cross_entropy(logits, targets, self.smoothing)
+
+
+class DistillationLoss(Term):
+    """The divergence from a teacher's softened class probabilities (Hinton et al., 2015)."""
+
+    has_variables: ClassVar[bool] = False
+
+    temperature: float = 4.0
+
+    def __call__(self, batch: Batch) -> Array:
+        theirs = batch.teacher.classify(batch.teacher.encode(batch.images)) / self.temperature
+        own = nn.log_softmax(batch.classify(batch.tokens) / self.temperature)
+        return self.temperature**2 * optax.kl_divergence(own, nn.softmax(theirs)).mean(1)
 
 
 class MetricLoss(Term):

@@ -29,8 +29,16 @@ class TIM(VectorHead):
         check_episode(support, query)
         support, query = unit_support(support), ops.normalize(query.mean(1))
         prototypes = self._moved_prototypes(*lax.stop_gradient((support, query)))
-        logits = self.scale * query @ ops.normalize(prototypes).T
+        logits = self.logits(prototypes, query).T
         return Scores(without_absent(logits, support.present), {})
+
+    def logits(self, prototypes: Array, vectors: Array) -> Array:
+        """[N, C] and unit vectors [B, C] -> [N, B]."""
+        return self.scale * ops.normalize(prototypes) @ vectors.T
+
+    def entropy(self, log_p: Array, support: Support) -> Array:
+        """Of each column of log-probabilities [N, ...]."""
+        return -jnp.sum(jnp.exp(log_p) * log_p, 0)
 
     def _moved_prototypes(self, support: Support, query: Array) -> Array:
         vectors, labels, _ = ops.examples(support)
@@ -40,14 +48,14 @@ class TIM(VectorHead):
         optimizer = optax.adam(self.learning_rate)
 
         def loss(prototypes: Array) -> Array:
-            logits = self.scale * ops.normalize(prototypes) @ images.T
+            logits = self.logits(prototypes, images)
             log_p = jax.nn.log_softmax(without_absent(logits, present[:, None]), 0)
             log_q = log_p[:, labelled:]  # [N, Q]
-            marginal = jnp.exp(log_q).mean(1)
+            marginal = jnp.log(jnp.exp(log_q).mean(1) + 1e-12)
             return (
                 -self.support_weight * jnp.sum(shares * log_p[:, :labelled])
-                + self.marginal_weight * jnp.sum(marginal * jnp.log(marginal + 1e-12))
-                - self.conditional_weight * jnp.sum(jnp.exp(log_q) * log_q) / len(query)
+                - self.marginal_weight * self.entropy(marginal, support)
+                + self.conditional_weight * self.entropy(log_q, support).mean()
             )
 
         def step(_: Array, carried: tuple[Array, Any]) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from fsl_jax.config import loading, sources
-from fsl_jax.config.settings import stages
+from fsl_jax.config.settings import section_of, stages
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.model.network import Network
@@ -32,15 +32,18 @@ FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may chan
     "data.labels",  # for these two, the fingerprint tells whether the images are the same
     "data.skip_unreadable",
     "backbone.remat",
+    "backbone.given_shape",
     "eval.episodes",
     "eval.split",
     "eval.images_per_class",
     "eval.seed",
     "eval.dirichlet",
+    "eval.varying",
     "eval.self_training",
     "eval.corruption",
 )
-STAY_OFF = ("data.max_image_size", "validation.prefer_last")  # as in every run of format 1
+# As in every run of format 1.
+STAY_OFF = ("data.max_image_size", "validation.prefer_last", "train.cache_features")
 
 
 class Trained(NamedTuple):
@@ -54,6 +57,11 @@ class Trained(NamedTuple):
     def network(self) -> Network:
         return Network(self.config, self.weights, tuple(self.about["training_classes"]))
 
+    @property
+    def classes_seen(self) -> tuple[str, ...]:
+        """Those that it trained on, or its backbone or a teacher did."""
+        return (*self.about["training_classes"], *self.about.get("inherited_classes", ()))
+
 
 def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
     """What config.json and every checkpoint say about their run."""
@@ -61,7 +69,7 @@ def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
         "format": FORMAT,
         "config": config.to_dict(),
         "fingerprint": dataset.fingerprint,
-        "training_classes": list(dataset.splits["train"].classes),
+        "training_classes": list(dataset.training_classes),
         "image_size": dataset.image_size,
         "sources": sources.of(config),
     }
@@ -178,7 +186,7 @@ class Workdir:
         description = self.description()
         config = loading.from_stored(description["config"], description["format"])
         stage = stages(config)[-1]
-        if not (checkpoint := self.finished(stage, config[stage].steps)):
+        if not (checkpoint := self.finished(stage, config[section_of(stage)].steps)):
             raise UserError(f"The run in {self} has not finished. Its own command resumes it.")
         return Trained(config, checkpoint.best, checkpoint.about)
 

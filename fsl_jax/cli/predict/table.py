@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from fsl_jax.classifier import storage
+from fsl_jax.data.readers.cells import as_cell
 from fsl_jax.errors import UserError
 from fsl_jax.runtime import caches
 from fsl_jax.runtime.console import say
@@ -18,7 +19,6 @@ COLUMNS = ("path", "label", "probability")
 START = ",".join(COLUMNS).encode()
 OWN_HEADER = re.compile(r"path(,((closest_|true_)?label|probability)(_\d+)?)+(,error)?")
 UNKNOWN = "unknown"
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,5 +102,4 @@ def _cells(prediction: Prediction) -> dict[str, str]:
     if prediction.unknown:
         cells |= {"closest_label": cells["label"], "label": UNKNOWN, "probability": ""}
     cells["error"] = prediction.error
-    # A spreadsheet would run such a cell as a formula. After an apostrophe it is text.
-    return {k: f"'{v}" if v.lstrip(" ").startswith(FORMULA_STARTS) else v for k, v in cells.items()}
+    return {name: as_cell(text) for name, text in cells.items()}

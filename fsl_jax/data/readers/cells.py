@@ -91,3 +91,10 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1:
         return _cell(value[0])
     return value if isinstance(value, str | int | float) else ""
+
+
+def as_cell(value: Any) -> Any:
+    """A value to write. A spreadsheet would run some text as a formula, but not after a `'`."""
+    if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")):
+        return f"'{value}"
+    return round(value, 4) if isinstance(value, float) else value

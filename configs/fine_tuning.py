@@ -1,0 +1,11 @@
+"""Fine-tuning (Dhillon et al., 2020). `--config.head.transductive` uses the queries too."""
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config.recipes import recipe
+
+
+def get_config(spec: str = "") -> ConfigDict:
+    config = recipe("fine_tuning", spec)
+    config.train.steps = 0
+    return config

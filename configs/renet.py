@@ -1,0 +1,10 @@
+"""RENet (Kang et al., 2021)."""
+
+from ml_collections import ConfigDict
+
+from fsl_jax.config.recipes import recipe
+
+
+def get_config(spec: str = "") -> ConfigDict:
+    config = recipe("renet", spec)
+    return config
