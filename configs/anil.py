@@ -7,4 +7,7 @@ from fsl_jax.config.recipes import recipe
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("anil", spec)
+    if not config.recipe.startswith("paper"):
+        config.head.update(steps=20, learning_rate=0.3)
+        config.train.update(shots=3, queries=5)
     return config

@@ -7,4 +7,7 @@ from fsl_jax.config.recipes import recipe
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("dsn", spec)
+    if not config.recipe.startswith("paper"):
+        config.head.update(unit=True, scale=8.0, separation_weight=0.003)
+        config.train.update(shots=5, queries=5)
     return config

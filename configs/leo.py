@@ -2,9 +2,15 @@
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config.recipes import recipe
+from fsl_jax.config.recipes import recipe, train_longer
 
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("leo", spec)
+    # The paper's rates are for features far shorter than these.
+    config.head.update(unit=True, scale=2.0, dropout=0.1, learning_rate=0.3, fine_learning_rate=0.3)
+    config.train.update(optimizer="adamw", learning_rate=1e-3, backbone_rate=0.0, weight_decay=0.0)
+    if not config.recipe.startswith("paper"):
+        config.train.update(shots=3, queries=5, episodes_per_step=2)
+        train_longer(config, 1500)
     return config

@@ -2,9 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from fsl_jax.config.recipes import recipe
+from fsl_jax.config.recipes import FROM_SCRATCH, recipe, train_longer
 
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("maml", spec)
+    if config.recipe in FROM_SCRATCH:
+        config.head.update(cached_blocks=3, steps=10, learning_rate=0.3)
+        config.train.update(shots=5, queries=5, backbone_rate=0.3)
+        train_longer(config, 800)
     return config

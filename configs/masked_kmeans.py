@@ -7,4 +7,6 @@ from fsl_jax.config.recipes import recipe
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("masked_kmeans", spec)
+    if not config.recipe.startswith("paper"):
+        config.head.update(metric="cosine", scale=10.0)
     return config

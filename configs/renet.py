@@ -7,4 +7,6 @@ from fsl_jax.config.recipes import recipe
 
 def get_config(spec: str = "") -> ConfigDict:
     config = recipe("renet", spec)
+    if config.recipe.startswith("paper"):
+        config.train.update(metric_weight=0.25, global_weight=1.0)
     return config

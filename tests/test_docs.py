@@ -59,6 +59,9 @@ def test_the_tutorial(follow, optimised, tmp_path, capsys):
     assert (demonstration["method"], demonstration["shots"]) == ("can", 1)
     assert demonstration["accuracy"] > 80
     assert last_row(tmp_path / "runs/protonet")["accuracy"] > 80
+    assert re.search(
+        r"weighted, head.scale=\S+ & 3 & \$[89]\d", (tmp_path / "runs/study/table.tex").read_text()
+    )
 
 
 def test_adding_a_method(follow, pretrained, tmp_path):

@@ -14,8 +14,9 @@ from fsl_jax.errors import UserError, check_choice
 from fsl_jax.heads.variables import variable_shapes
 from fsl_jax.learners.base import Learner
 
-__all__ = ["RECIPES", "caveat", "follow_head", "is_demo", "part", "recipe"]
+__all__ = ["RECIPES", "caveat", "follow_head", "is_demo", "part", "recipe", "train_longer"]
 
+FROM_SCRATCH = ("small", "strong", "fast")  # our own recipes, which pre-train a backbone
 PRETRAINED_CELLS, PRETRAINED_WIDTH = 64, 384  # DINOv2-small's map of 112 pixels
 
 
@@ -58,6 +59,12 @@ def recipe(head: str, spec: str = "") -> ConfigDict:
 
 def is_demo(config: ConfigDict) -> bool:
     return bool(config.data.name == "glyphs" and config.recipe == "small")
+
+
+def train_longer(config: ConfigDict, steps: int) -> None:
+    """At least so many episodic steps, where there are any. The demonstration stays short."""
+    if config.train.steps and not is_demo(config):
+        config.train.steps = max(config.train.steps, steps)
 
 
 def caveat(settings: Settings) -> str:

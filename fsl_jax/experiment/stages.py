@@ -65,7 +65,8 @@ def check_trainable(settings: Settings, model: Model, weights: Weights) -> None:
             f"{name} is for test time, and has no episodic training. Set "
             "--config.train.steps=0, or put it on a finished run with `fsl-jax eval`."
         )
-    if model.encoder.frozen and train.steps and "params" not in weights["head"]:
+    frozen = model.encoder.frozen or not (train.backbone_rate or train.global_weight or train.terms)
+    if frozen and train.steps and "params" not in weights["head"]:
         raise UserError(
             f"There is nothing to train: the backbone is frozen and {name} has no "
             "parameters. Set --config.train.steps=0."

@@ -20,6 +20,7 @@ from fsl_jax.options import option
 from fsl_jax.types import Scores, Support, Training
 
 EXAMPLES_AT_ONCE = 64  # in the relation network, which pairs each with all the others
+MOST_LOG_DEVIATION = 2.0  # a large inner step would otherwise overflow it
 
 
 class Decoded(NamedTuple):
@@ -116,7 +117,7 @@ def _drawn(moments: Array, key: Array | None, spread: Array | float = 0.0) -> tu
     if key is None:
         return mean, jnp.zeros_like(mean)
     deviation, noise = (
-        jnp.maximum(jnp.expm1(raw) + spread, 1e-10),
+        jnp.maximum(jnp.expm1(raw.clip(max=MOST_LOG_DEVIATION)) + spread, 1e-10),
         jax.random.normal(key, mean.shape),
     )
     sample = mean + deviation * noise

@@ -96,7 +96,7 @@ class Learner(Head):
 
     def unadapted(self, tokens: Array) -> Array:
         """[B, P, C] -> the tokens [B, 1, C'] that a head without an inner loop would get."""
-        return self.embed(self.block_params(tokens), tokens)[:, None]
+        return self.blocks(self._block_variables(tokens), tokens)[:, None]
 
     @nn.nowrap
     def block_params(self, tokens: Array) -> Params:

@@ -255,6 +255,14 @@ class Episodic(Objective):
     options: TrainSettings
 
     @property
+    def model(self) -> Model:
+        """At a rate of 0 the backbone is frozen for this stage, with its BatchNorm statistics."""
+        if self.options.backbone_rate:
+            return self.whole_model
+        encoder = self.whole_model.encoder.clone(frozen=True)
+        return dataclasses.replace(self.whole_model, encoder=encoder)
+
+    @property
     def images(self) -> int:
         return self.options.episodes_per_step * self.options.task.images
 
