@@ -18,6 +18,8 @@ def get_config(spec: str = "") -> ConfigDict:
     if config.recipe in ("small", "fast") and not is_demo(config):
         # One model serves 1 and 5 shots, and most of the learning is the head's.
         config.train.update(shots=3, queries=4, learning_rate=3e-3, backbone_rate=0.03)
+    if config.recipe == "small" and not is_demo(config):
+        config.features.grids = (2, 1)  # a finer grid cuts patches of too few pixels
     if config.recipe == "strong":
         # Faster rates spoil projections this wide.
         config.head.key_width = 256

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import run_program
 
-from fsl_jax.evaluation import compare, formats, published, results
+from fsl_jax.evaluation import compare, formats, published, results, seeds
 from fsl_jax.evaluation.intervals import Outcome
 from fsl_jax.main import main
 from fsl_jax.workdir import Workdir
@@ -108,7 +108,11 @@ def test_everything_tested_on_one_run_has_a_line_of_its_own():
 def test_seeds_of_one_experiment_share_a_line(capsys):
     def trained(name, seed, source, gain, **config):
         config |= {"seed": seed, "backbone": {"from_run": source}}
-        return store(name, EPISODES + gain, config=config)
+        origin = seeds.experiment_of(Workdir(source).read_description())
+        store(name, EPISODES + gain, config=config)
+        about = Workdir(name).read_description() | {"origin_experiment": origin}
+        Workdir(name).write_json("config.json", about)
+        return name
 
     pre = [store(f"pre{seed}", config={"seed": seed}) for seed in range(3)]
     runs = [trained(f"own{seed}", seed, pre[seed], gain) for seed, gain in enumerate((1, 2, 6))]

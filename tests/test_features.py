@@ -131,9 +131,9 @@ def test_embed_keeps_paths_and_labels_together_and_others_files_whole(pretrained
     assert every["labels"].tolist() == ["red", "red", "sky"]
     assert main([*words, f"--query={root / 'sky/a.png'}"]) == 0
     np.testing.assert_array_equal(np.load(root / "f.npz")["features"], every["features"][2:])
-    np.savez(root / "f.npz", features=[1])
+    np.savez(root / "f.npz", **every, mine=[1])
     assert main([*words, f"--query={root / 'sky'}"]) == 1
-    assert np.load(root / "f.npz")["features"] == [1]
+    assert np.load(root / "f.npz")["mine"] == [1]
 
 
 def test_cached_features_train_the_same_head_and_embed_each_image_once(

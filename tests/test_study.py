@@ -1,6 +1,7 @@
 """A sweep over the user's own configs, values and seeds."""
 
 import csv
+import shutil
 
 import chex
 import numpy as np
@@ -9,6 +10,7 @@ from helpers import FLOAT32, TINY, flags
 
 from fsl_jax import experiment
 from fsl_jax.config import loading
+from fsl_jax.errors import UserError
 from fsl_jax.evaluation import results
 from fsl_jax.main import main
 from fsl_jax.sweeps import study
@@ -59,7 +61,9 @@ def test_it_shares_chooses_tests_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.delattr(experiment, "retest")
     assert sweep(tmp_path, *words) == 0
     assert (tmp_path / "table.tex").read_text() in capsys.readouterr().out
-    assert main(["compare", str(tmp_path / "matching"), "--format=csv", "--costs"]) == 0
+    moved = (tmp_path / "matching").rename(tmp_path / "moved")
+    shutil.rmtree(next(tmp_path.glob("pretrain-*")))
+    assert main(["compare", str(moved), "--format=csv", "--costs"]) == 0
     (line,) = csv.DictReader(capsys.readouterr().out.splitlines())
     assert line["seeds"] == "2" and 0 < float(line["ms_per_query"]) < 1000
 
@@ -82,6 +86,31 @@ def test_runs_share_a_pretraining_only_if_it_is_the_same(varied, pretrainings, t
     assert len({str(job.after.workdir) for job in jobs}) == pretrainings
 
 
+def test_values_that_bring_an_easier_test_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"eval\.shots follows"):
+        study.plan(["configs/can.py:cifar_fs"], ["train.shots=1,5"], 1, Workdir(tmp_path), {})
+
+
+def test_features_without_a_split_are_chosen_on_other_classes_than_the_tested(tmp_path, capsys):
+    def save(seed):
+        features = np.random.default_rng(seed).normal(size=(600, 4))
+        np.savez(tmp_path / "f.npz", features=features, labels=np.arange(600) % 30)
+
+    words = [
+        "sweep",
+        "--config=configs/protonet.py:features",
+        "--vary=head.metric=cosine,euclidean",
+    ]
+    words += flags({"data.path": tmp_path / "f.npz", "eval.episodes": 5, "eval.shots": 1})
+    save(0)
+    assert main([*words, f"--workdir={tmp_path / 'study'}"]) == 0
+    assert "val classes" in (tmp_path / "study/validation.md").read_text()
+    assert "test classes" in (tmp_path / "study/table.md").read_text()
+    save(1)
+    assert main([*words, f"--workdir={tmp_path / 'study'}"]) == 1
+    assert "its images were others" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -92,6 +121,7 @@ def test_runs_share_a_pretraining_only_if_it_is_the_same(varied, pretrainings, t
         (["--vary=eval.ways=5,10"], "changes the test"),
         (["--vary=train.ways=5,5000"], "train.ways=5000: The train split has"),
         (["--vary=train.steps=1,2"], "given twice"),
+        (["--vary=data.labeled_fraction=0.5,1"], "changes the test"),
         (["--seeds=0"], "at least one seed"),
         (["methods"], "either --config=FILE or"),
         ([CONFIGS[0]], "Two configs are called protonet"),

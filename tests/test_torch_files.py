@@ -124,6 +124,10 @@ def test_training_goes_on_from_a_file_and_hands_its_preprocessing_on(tmp_path):
         84 / 92,
         16,
     )
+    own = loading.load(
+        "configs/ridge.py", {"backbone.from_run": tmp_path / "a", "features.size": 32}
+    )
+    assert (own.backbone.name, own.features.size) == ("conv4_max", 32)
     assert first.backbone.mean == second.backbone.mean == torch_files.IMAGENET[0]
 
 

@@ -1,5 +1,6 @@
 """The work of `fsl-jax embed`: images in, an .npz file of their features out."""
 
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from fsl_jax.data import datasets
 from fsl_jax.data.readers import files, labelled, unused
 from fsl_jax.data.readers.images import UnreadableImage, levels_of
 from fsl_jax.data.readers.listing import UNSPLIT, Tree
-from fsl_jax.errors import UserError, some
+from fsl_jax.data.settings import DATASETS, FEATURES
+from fsl_jax.errors import UserError, check_choice, some
 from fsl_jax.evaluation import inference
 from fsl_jax.model.network import Network
 from fsl_jax.runtime.console import progress, say
 
-START = b"fsl_jax.npy"  # the name of the first array, by which an earlier output is known
+MARK = b"written by fsl-jax embed"  # the archive's comment, which saving it again drops
+OF_THE_SPLIT = ("split_seed", "resplit", "numbered_by_split")
 MOST_BYTES = 16e9
 
 Arrays = dict[str, Any]
@@ -29,7 +32,10 @@ def write(
 ) -> None:
     of_data = {name: value for name, value in overrides.items() if name.startswith("data.")}
     of_model = {name: value for name, value in overrides.items() if name not in of_data}
-    storage.check_target(out, START)
+    if dataset:
+        check_choice("dataset", dataset, [name for name in DATASETS if name != FEATURES])
+    if not _is_ours(out):
+        storage.check_target(out, MARK)
     saver = {name: of_model.pop(name) for name in of_model.keys() & {"backbone.saved_by"}}
     network = storage.open_classifier(model or pretrained.DEFAULT, None, saver, dataset).network
     # No head is used, so take one that suits any features, and keep the model's own.
@@ -41,21 +47,36 @@ def write(
         arrays = _of_files(network, Path(query).expanduser(), of_data)
     if arrays["features"].shape[1] == 1:
         arrays["features"] = arrays["features"][:, 0]
-    with storage.replacing(out) as partial, partial.open("wb") as file:
-        np.savez(file, fsl_jax=1, **arrays)
+    with storage.replacing(out) as partial:
+        with partial.open("wb") as file:
+            np.savez(file, **arrays)
+        with zipfile.ZipFile(partial, "a") as archive:
+            archive.comment = MARK
     say(f"Wrote {out}: features {arrays.pop('features').shape}, with {', '.join(arrays)}")
+
+
+def _is_ours(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment == MARK
 
 
 def _of_dataset(network: Network, name: str, overrides: Mapping[str, Any]) -> Arrays:
     config = recipes.recipe("protonet", f"{name},small")
     if config.data.image_size > 32:  # the files may hold more pixels than the benchmarks use
         config.data.image_size = network.image_size
+    if name == (own := network.config.data).name:
+        config.data.update({option: own[option] for option in OF_THE_SPLIT})
     loading.override(config, overrides)
     dataset = datasets.load(checks.settings(config).data)
     splits = dataset.splits.values()
     _check_size(network, sum(len(split.images) for split in splits))
     for note in dataset.notes:
         say(note)
+    held_out = {label for split in splits if split.name != "train" for label in split.classes}
+    if seen := sorted(held_out.intersection(network.training_classes)):
+        say(f"The model trained on val or test classes of these names: {some(seen)}.")
     tables = [inference.embed(network.encoder, [None], split.images)[0] for split in splits]
     return {
         "features": np.concatenate(tables),
@@ -121,6 +142,6 @@ def _listed(query: Path, labels: str) -> dict[str, list[str]]:
 def _check_size(network: Network, count: int) -> None:
     if (size := 4 * count * np.prod(network.token_shape)) > MOST_BYTES:
         raise UserError(
-            f"These features would take {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f}. "
+            f"These features would take {size / 1e9:,.0f} GB, over {MOST_BYTES / 1e9:g}. "
             "Embed the images in parts, or set --config.features.kind=vector."
         )

@@ -26,7 +26,8 @@ def open_network(source: str, dataset: str = "", saved_by: str = "") -> Network:
                 f"{source} trained on features, and has no backbone to see images with."
             )
         config.data.image_size = about.get("image_size", config.data.image_size)
-        return Network(config, {part: weights[part] for part in ("encoder", "head")})
+        weights = {part: weights[part] for part in ("encoder", "head")}
+        return Network(config, weights, tuple(about["training_classes"]))
     config = defaults(DEFAULT_HEAD)
     if torch_files.is_one(source):
         options, encoder, *_ = torch_files.read(source, saved_by, dataset, Head.from_torch)

@@ -32,8 +32,13 @@ def open_classifier(
 ) -> Classifier:
     """A saved classifier; or one with no examples yet, from anything `open_network` takes."""
     options = {**options, "head.name": head} if head else options
-    if not Path(source).expanduser().is_file() or _is_checkpoint(Path(source).expanduser()):
-        given = {name: value for name, value in options.items() if name == "backbone.saved_by"}
+    path = Path(source).expanduser()
+    if (is_torch := _is_checkpoint(path)) or not path.is_file():
+        given = {
+            name: value
+            for name, value in options.items()
+            if name == "backbone.saved_by" and is_torch
+        }
         network = open_network(os.fspath(source), dataset, *given.values())
         return Classifier(network.changed({k: v for k, v in options.items() if k not in given}))
     saved = load(source)
@@ -115,7 +120,7 @@ def check_keeps(path: Path, examples: Examples, folder: Path | None) -> None:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return path.suffix in TORCH_SUFFIXES and _about(path) is None
+    return path.is_file() and path.suffix in TORCH_SUFFIXES and _about(path) is None
 
 
 def _about(path: Path) -> dict[str, Any] | None:

@@ -1,7 +1,9 @@
 """A config from a file or a stored run, with the overrides of a command line."""
 
 import ast
+import contextlib
 import importlib.util
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -61,11 +63,26 @@ def load(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     override(config, overrides)
     if config.recipe in ("pretrained", FEATURES):
         recipes.follow_head(config, files_head, overrides)
-    if torch_files.is_one(config.backbone.from_run):
-        override(
-            config, {k: v for k, v in from_torch(config).options.items() if k not in overrides}
-        )
+    override(config, {k: v for k, v in _from_origin(config).items() if k not in overrides})
     return config
+
+
+def _from_origin(config: ConfigDict) -> dict[str, Any]:
+    """The options that weights from PyTorch bring, from their file or through a local run."""
+    if torch_files.is_one(source := config.backbone.from_run):
+        return from_torch(config).options
+    with contextlib.suppress(OSError, ValueError):  # opening the run will say what is wrong
+        if source:
+            return handed_on(json.loads(Path(source, "config.json").expanduser().read_bytes()))
+    return {}
+
+
+def handed_on(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a run took from a PyTorch file, and that its backbone needs wherever it goes."""
+    names, theirs = description.get("origin_options", ()), flatten(description.get("config", {}))
+    return {
+        name: theirs[name] for name in names if not name.startswith(("head.", "features.grids"))
+    }
 
 
 def from_torch(config: ConfigDict) -> torch_files.Imported:

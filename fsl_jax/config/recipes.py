@@ -80,7 +80,7 @@ def caveat(settings: Settings) -> str:
 
 
 def follow_head(config: ConfigDict, files_head: str, overrides: Collection[str]) -> None:
-    """With no backbone to train, decide again what depends on the head, now that its options are final.
+    """With no backbone to train, decide again what depends on the head, whose options are final.
 
     What the config file or the `overrides` chose stays.
     """
@@ -259,6 +259,7 @@ def _pretrained(config: ConfigDict, preset: Preset) -> None:
 def _features(config: ConfigDict, preset: Preset) -> None:
     """Features from elsewhere, on which only a head with parameters trains."""
     config.backbone.update(name="identity", frozen=True)
+    config.data.test_all = True
     _short_episodic_stage(config, _frozen_steps(config, heads.build(config.head.name)), 1e-3, 5)
 
 

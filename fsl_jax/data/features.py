@@ -88,7 +88,8 @@ def _tokens(features: Any) -> np.ndarray:
         raise UserError(f"`features` must be an array of numbers: {error}") from error
     if tokens.ndim not in (2, 3) or not tokens.size:
         raise UserError(
-            f"`features` must be [images, channels] or [images, positions, channels], not {tokens.shape}. "
+            "`features` must be [images, channels] or [images, positions, channels], not "
+            f"{tokens.shape}. "
             "PyTorch's maps [B, C, H, W] become that by .flatten(2).transpose(1, 2)."
         )
     tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])

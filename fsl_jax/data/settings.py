@@ -38,6 +38,7 @@ class DataSettings:
     max_image_size: int = option(0, 0, 1024)
     split_seed: int = option(0)
     resplit: bool = False
+    test_all: bool = False
     numbered_by_split: bool = False
     skip_unreadable: bool = False
     labeled_fraction: float = option(1.0, 0.001, 1)

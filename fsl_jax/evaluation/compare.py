@@ -69,8 +69,8 @@ def of_runs(paths: Sequence[str]) -> list[Entry]:
     """Runs that differ only in their training seed get one label."""
     groups: dict[tuple[str, int], dict[int, str]] = {}
     for path in dict.fromkeys(itertools.chain(*map(_runs_under, paths))):
-        workdir = Workdir(path)
-        seed, experiment = seeds.seed_of(workdir), seeds.experiment_of(workdir)
+        about = Workdir(path).read_description()
+        seed, experiment = about["config"].get("seed", 0), seeds.experiment_of(about)
         copy = next(n for n in itertools.count() if seed not in groups.get((experiment, n), {}))
         groups.setdefault((experiment, copy), {})[seed] = path
     entries, names = [], [_common_name(list(group.values())) for group in groups.values()]
@@ -84,8 +84,10 @@ def of_runs(paths: Sequence[str]) -> list[Entry]:
 
 def timed(entries: Sequence[Entry]) -> list[Entry]:
     """With the time per query, which one seed of each line gives."""
-    seconds: dict[tuple[str, int, int], float | None] = {}
-    keys = [(entry.label, entry.row["ways"], entry.row["shots"]) for entry in entries]
+    seconds: dict[tuple[str, str], float | None] = {}
+    keys = [
+        (entry.label, json.dumps([entry.row[f] for f in timing.TASK_FIELDS])) for entry in entries
+    ]
     for key, entry in zip(keys, entries, strict=True):
         if key not in seconds:
             seconds[key] = timing.seconds_per_query(entry.workdir, entry.row)

@@ -19,6 +19,7 @@ from fsl_jax.types import Bound, Support
 from fsl_jax.workdir import Workdir
 
 SECONDS, LEAST_REPEATS = 0.5, 3
+TASK_FIELDS = ("ways", "shots", "queries", "unlabeled", "distractors")
 
 
 def seconds_per_query(workdir: Workdir, row: Row) -> float | None:
@@ -30,7 +31,7 @@ def seconds_per_query(workdir: Workdir, row: Row) -> float | None:
         network = workdir.trained().network.changed(options)
     except UserError:
         return None
-    task = Task(*(row[name] for name in ("ways", "shots", "queries", "unlabeled", "distractors")))
+    task = Task(*(row[name] for name in TASK_FIELDS))
     encoder, head = network.model.encoder, network.model.head
 
     @jax.jit

@@ -10,6 +10,7 @@ from fsl_jax.data.settings import DATASETS
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import some
 from fsl_jax.evaluation.assessment import Validity
+from fsl_jax.evaluation.seeds import experiment_of
 from fsl_jax.experiment import origins
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import devices
@@ -48,20 +49,17 @@ def heritage(
     classes = {name for teacher in teachers for name in teacher.classes}
     classes.update(stored.get("inherited_classes", ()))
     if not source:
-        kept = {
-            key: stored[key]
-            for key in ("origin", "origin_notes", "origin_options")
-            if key in stored
-        }
+        kept = {key: stored[key] for key in stored if key.startswith("origin")}
         return kept | {"inherited_classes": sorted(classes)}
     classes.update(source.classes_seen)
-    theirs = loading.flatten(source.config)
+    theirs, digest = loading.flatten(source.config), origins.digest(source)
     ours = {
         "backbone.pools": settings.backbone.own.get("pools", settings.backbone.pools),
         "features.size": settings.features.size,
     }
     return {
-        "origin": origins.digest(source),
+        "origin": digest,
+        "origin_experiment": experiment_of(source.about) if "config" in source.about else digest,
         "origin_notes": [
             f"The backbone trained with {name}={theirs[name]}, not {value}."
             for name, value in ours.items()

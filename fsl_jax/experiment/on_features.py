@@ -1,12 +1,14 @@
 """Test a head on an array of features, with no run and no files."""
 
-from operator import index
 from typing import Any
+
+import numpy as np
 
 from fsl_jax import heads
 from fsl_jax.config import loading, recipes
 from fsl_jax.data import features as tables
 from fsl_jax.data.settings import FEATURES, DataSettings
+from fsl_jax.errors import UserError
 from fsl_jax.evaluation import assessment, results
 from fsl_jax.evaluation.episodes import Protocol
 from fsl_jax.experiment import notices
@@ -51,9 +53,13 @@ def evaluate_features(
     loading.override(config, {"head.name": head})
     config.head.update(heads.find(head).untrained_options(shape[1]))
     task = {"ways": ways, "shots": shots, "queries": queries, "episodes": episodes, "seed": seed}
-    overrides = {f"eval.{name}": index(value) for name, value in task.items()} | (options or {})
+    overrides = {f"eval.{name}": np.asarray(value).tolist() for name, value in task.items()} | (
+        options or {}
+    )
     network = Network(config, {"encoder": {}, "head": {}}).changed(overrides, also=("eval.",))
-    Protocol.for_test(network.settings).check(dataset.splits["test"])
+    if len((plan := Protocol.for_test(network.settings)).tasks) > 1:
+        raise UserError("evaluate_features gives one row. Call it for each of the ways and shots.")
+    plan.check(dataset.splits["test"])
     notes = list(dataset.notes)
     if isinstance(network.model.head, heads.CentredHead):
         notes.append(notices.CENTRED_ON_TEST)

@@ -50,14 +50,11 @@ def _opened(config: ConfigDict) -> Trained:
     backbone = config.backbone
     if not torch_files.is_one(backbone.from_run):
         source = Workdir(backbone.from_run).trained()
-        theirs = loading.flatten(source.config)
-        names = source.about.get("origin_options", ())
-        options = {name: theirs[name] for name in names if not name.startswith("head.")}
+        options = loading.handed_on(source.about)
     else:
         options, encoder, head, unused = loading.from_torch(config)
-        notes = [
-            f"The weights are from {options['backbone.saved_by']}'s code, which does not record their training classes."
-        ]
+        saver = options["backbone.saved_by"]
+        notes = [f"The weights are from {saver}'s code, which records no training classes."]
         notes += [f"These of the file's keys were not used: {', '.join(unused)}."] * bool(unused)
         about = {"training_classes": (), "origin_options": list(options), "file_notes": notes}
         theirs = config.copy_and_resolve_references()

@@ -131,7 +131,11 @@ def _checked_test(
     network = trained.network.changed(overrides, also=("eval.", "data."))
     settings, as_trained = network.settings, trained.network.settings
     dataset = datasets.load_to_test(settings.data, as_trained.data, network.training_classes)
-    Protocol.for_test(settings).check(dataset.splits[settings.eval.split])
+    if (split := dataset.splits[settings.eval.split]).name != settings.eval.split:
+        raise UserError(
+            f"All the classes of this data are tested, so it has no {settings.eval.split} split."
+        )
+    Protocol.for_test(settings).check(split)
     if (shape := settings.backbone.given_shape) and dataset.splits["test"].images.shape[
         1:
     ] != shape:
@@ -146,7 +150,8 @@ def _checked_test(
 def open_data(config: ConfigDict) -> Dataset:
     """A run's dataset. The config takes on what only the files can tell."""
     data = checks.settings(config).data
-    dataset = datasets.load(data, to_test=data.name == FEATURES and not config.train.steps)
+    only_tests = not (config.pretrain.steps or config.train.steps) and config.eval.split == "test"
+    dataset = datasets.load(data, to_test=data.test_all and only_tests)
     config.data.update(datasets.located(data))  # so that `eval` works from anywhere
     if data.name == FEATURES:
         config.backbone.given_shape = dataset.splits["test"].images.shape[1:]

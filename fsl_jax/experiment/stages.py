@@ -46,7 +46,7 @@ def make_stage(name: str, settings: Settings, model: Model, dataset: Dataset) ->
 def started(
     stage: Stage, weights: Weights, settings: Settings, val: Split
 ) -> tuple[Stage, Weights]:
-    """The stage as it runs once the `weights` before it are known, and those that it starts from."""
+    """The stage as it runs once the `weights` before it are known, and its own first ones."""
     objective = stage.objective
     if isinstance(objective, Distilling):
         teachers = {**objective.teachers, FORMER: Teacher(objective.model, weights)}

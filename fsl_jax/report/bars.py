@@ -9,7 +9,7 @@ from fsl_jax.workdir import Workdir
 
 
 def write(table: Table, folder: Workdir, name: str) -> str:
-    """A line labelled `METHOD, CONDITION` is a bar in its method's group. Returns the file's path."""
+    """A line labelled `METHOD, CONDITION` is a bar in its method's group. Returns the path."""
     parts = [line.label.partition(", ") for line in table.lines]
     methods, conditions = (list(dict.fromkeys(part[i] for part in parts)) for i in (0, 2))
     width = 0.8 / len(conditions)

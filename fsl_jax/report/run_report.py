@@ -36,6 +36,8 @@ def write(
 ) -> None:
     """Figures are PNG, and in any other `formats`. They go into the run, or the folder `out`."""
     workdir, target = Workdir(path), Workdir(out or path)
+    if target.path.exists() and not target.path.is_dir():
+        raise UserError(f"{target} is a file. Choose a directory.")
     if not (out or workdir.is_writable()):
         raise UserError(f"{workdir} is read-only. Give --out=DIR for the page and its figures.")
     trained = workdir.trained()

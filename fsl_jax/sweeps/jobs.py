@@ -78,16 +78,31 @@ def start_from(config: ConfigDict, pretraining: Job) -> None:
 
 
 def check_root(root: Workdir) -> None:
+    if root.path.exists() and not root.path.is_dir():
+        raise UserError(f"{root} is a file. Choose a directory for --workdir.")
     if (root.path / "config.json").exists():
         raise UserError(f"{root} is one run's directory. Give the sweep a --workdir of its own.")
 
 
 def check(job: Job, datasets: dict[str, Dataset]) -> None:
-    """Refuse now what would fail after the training before it. `datasets` keeps those read."""
-    for _, config, retest, _ in job.chain():
+    """Refuse now what would fail later, or has been done on other data.
+
+    A job that is done can do without its data. `datasets` keeps those that have been read.
+    """
+    done = bool(finished_rows(job))
+    for workdir, config, retest, _ in job.chain():
         config = config.copy_and_resolve_references()
-        key = json.dumps([config.data.to_dict(), bool(config.train.steps)])
-        dataset = datasets[key] = datasets.get(key) or open_data(config)
+        key = json.dumps([config.data.to_dict(), config.data.test_all and bool(config.train.steps)])
+        try:
+            dataset = datasets[key] = datasets.get(key) or open_data(config)
+        except UserError:
+            if done:
+                return
+            raise
+        if not retest:
+            workdir.check(config, dataset.fingerprint)
+        if done:
+            continue
         building.build(settings := checks.settings(config), len(dataset.training_classes))
         if retest:
             Protocol.for_test(settings).check(dataset.splits[config.eval.split])

@@ -17,8 +17,7 @@ def run(name: str, sweep: Sweep, steps: Sequence[Step], form: str, costs: bool) 
     datasets: dict[str, Any] = {}
     for row, job in steps:
         try:
-            if not jobs.finished_rows(job):
-                jobs.check(job, datasets)
+            jobs.check(job, datasets)
         except UserError as error:
             raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
     jobs.do_all(*_wanted(steps))
@@ -48,9 +47,7 @@ def publish(
     tables = parallel.on_leader(lambda: compare.tables(entries, quoted))
     for each, write in formats.FORMATS.items():
         root.write(f"{name}.{formats.EXTENSIONS[each]}", f"{write(tables, costs)}\n".encode())
-    say(
-        f"{formats.FORMATS[form](tables, costs)}\n\nThis is also in {root.path / name}.md, .csv and .tex"
-    )
+    say(f"{formats.FORMATS[form](tables, costs)}\n\nIt is in {root.path / name}.md, .csv and .tex")
     return tables
 
 

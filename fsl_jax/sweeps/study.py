@@ -23,7 +23,7 @@ from fsl_jax.workdir import Workdir
 from fsl_jax.workdir.directory import FREE_OPTIONS
 
 MOST_RUNS = 10_000
-OF_THE_TEST = ("eval.", "data.name", "data.path", "data.labels", "data.split_seed", "data.resplit")
+OF_THE_TEST = ("eval.", "data.name", "data.path", "data.label", "data.split_seed", "data.resplit")
 
 
 class Candidate(NamedTuple):
@@ -51,8 +51,10 @@ def plan(
         raise UserError("An option is given twice. Put all its values in one --vary.")
     if not 1 <= seeds * len(specs) * np.prod([len(own) for own in values.values()]) <= MOST_RUNS:
         raise UserError(f"A sweep takes at least one seed, and up to {MOST_RUNS:,} runs.")
-    names = {name: overrides[name] for name in overrides if name.endswith(".name")}
+    names = {k: v for k, v in overrides.items() if k.endswith(".name") or k == "train.steps"}
     known = [loading.flatten(loading.load(spec, names)) for spec in specs]
+    if values or any(each["train.steps"] for each in known):  # all need the same split
+        overrides = {**overrides, "data.test_all": False}
     study = []
     for spec, name, own in zip(specs, _names(known), known, strict=True):
         # One that no config has stays, so that loading says what is wrong with it.
@@ -67,6 +69,7 @@ def plan(
                 for each in choices
             ]
         )
+        _check_same_test([each.tests[0].config for each in study[-1]])
     return study
 
 
@@ -81,8 +84,7 @@ def run(study: Study, root: Workdir, form: str, costs: bool) -> None:
     datasets: dict[str, Any] = {}
     for candidate in itertools.chain(*study):
         try:
-            if not all(map(jobs.finished_rows, candidate.tests)):
-                jobs.check(candidate.tests[0], datasets)
+            jobs.check(candidate.tests[0], datasets)
         except UserError as error:
             raise UserError(f"{candidate.label}: {error}") from error
     jobs.do_all(*_wanted([each for own in study for each in own if each.validations]))
@@ -115,6 +117,14 @@ def _parsed(text: str) -> tuple[str, list[str]]:
             "in other ways with `fsl-jax eval`."
         )
     return name, list(dict.fromkeys(values))
+
+
+def _check_same_test(configs: Sequence[ConfigDict]) -> None:
+    """Or else the values with the easiest test would be chosen."""
+    first, *others = map(loading.flatten, configs)
+    for name in filter(lambda name: name.startswith(OF_THE_TEST), first):
+        if any(other[name] != first[name] for other in others):
+            raise UserError(f"{name} follows what is varied. Fix it, with --config.{name}=VALUE.")
 
 
 def _names(configs: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -134,7 +134,7 @@ class Workdir:
         edited = sources.edited(stored.get("sources", {}), config)
         if changes := changes + [f"the code of {name} has changed" for name in edited]:
             raise UserError(
-                f"{self} holds a different run: {some(changes, 3)}. Choose another --workdir, "
+                f"{self} holds a different run: {some(changes)}. Choose another --workdir, "
                 "or test that run with `fsl-jax eval`."
             )
 
@@ -178,7 +178,8 @@ class Workdir:
     def read_description(self) -> dict[str, Any]:
         """As `description`, for a process that works alone. It opens no device."""
         if not (self.path / "config.json").exists():
-            raise UserError(f"{self} holds no run: there is no config.json in it.")
+            cause = "there is no config.json in it" if self.path.exists() else "it does not exist"
+            raise UserError(f"{self} holds no run: {cause}.")
         return self.read_json("config.json", "config", "fingerprint")
 
     def trained(self) -> Trained:
