@@ -98,7 +98,7 @@ def expected(work: Workload, from_pixels: bool) -> Expected:
 def test_episodes(work: Workload, repeats: int, episodes: int) -> Timing:
     """From the test split's pixels to the accuracy of every episode."""
     model, weights = _model(work)
-    encoder, head = Bound(model.encoder, weights["encoder"]), Bound(model.head, weights["head"])
+    encoder, head = Bound(model.encoder, weights["encoder"]), model.bound_head(weights)
     split, protocol = work.split(), Protocol((work.task,), episodes)
     compiling: list[float] = []
 

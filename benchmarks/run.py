@@ -20,8 +20,10 @@ from measure import Timing, isolated
 from workloads import Machine, Workload
 
 from fsl_jax import heads
+from fsl_jax.learners.base import Learner
 
 PAPERS = ("ssformers", "can")
+LEARNERS = [name for name in heads.names() if issubclass(heads.find(name), Learner)]
 PUBLISHED, TUNED, EASYFSL = "PyTorch as published", "PyTorch tuned", "easyfsl"
 TARGETS = {  # speed-ups on two CPU cores, and on an H100
     ("test", PUBLISHED): (60, 100),
@@ -116,7 +118,7 @@ class Benchmark:
 
     def others(self) -> Iterator[Row]:
         with_target = [method for method, peer in TARGETS if peer == EASYFSL]
-        rest = [name for name in heads.names() if name not in (*PAPERS, *with_target)]
+        rest = [name for name in heads.names() if name not in (*PAPERS, *with_target, *LEARNERS)]
         works = self.workloads(with_target) + self.workloads(rest, {"shots": 5}, shots=())
         for work in works[: 1 if self.machine.tiny else None]:
             theirs = None
@@ -124,6 +126,13 @@ class Benchmark:
                 work, theirs = equal, self.beside("easyfsl_head", equal, False)
             own = isolated(ours.head_on_cached_features, work)
             yield self.row(f"head, {work}", own, EASYFSL, theirs, work.method)
+
+    def learners(self) -> Iterator[Row]:
+        """From pixels, with every block adapted."""
+        episodes = 2 if self.machine.tiny else 10
+        for work in self.workloads(LEARNERS, {"shots": 5}, shots=()):
+            own = isolated(ours.test_episodes, work, 2, episodes)
+            yield self.row(f"{episodes} test episodes, {work}", own)
 
     def overheads(self) -> Iterator[Row]:
         for name, timing in commands.timings(self.machine):
@@ -142,7 +151,7 @@ class Benchmark:
 
 PARTS: dict[str, Callable[[Benchmark], Iterator[Row]]] = {
     name: getattr(Benchmark, name)
-    for name in ("test", "heads", "pretraining", "steps", "others", "overheads", "photos")
+    for name in ("test", "heads", "pretraining", "steps", "others", "learners", "overheads", "photos")
 }
 
 

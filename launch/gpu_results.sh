@@ -12,7 +12,7 @@ Without parts, runs all but `paper`, in this order. Each is sized for under 10 m
   speed_heads  the benchmark's SSFormers and CAN on cached features
   speed_steps  the benchmark's pre-training steps, and its episodic steps at one shot
   speed_steps_5  the benchmark's other episodic steps
-  speed_rest   the benchmark's other heads, overheads and photos
+  speed_rest   the benchmark's other heads, learners, overheads and photos
   fc100        SSFormers `fast` on FC100
   can          CAN `fast` on CIFAR-FS
   paper        SSFormers `paper` on CIFAR-FS, one model per shot count: over half an hour
@@ -75,7 +75,7 @@ for part in "${parts[@]}"; do
     speed_heads) benchmark "$part" --parts heads ;;
     speed_steps) benchmark "$part" --parts pretraining steps --only 'conv4|resnet12|1-shot' ;;
     speed_steps_5) benchmark "$part" --parts steps --only '[35]-shot' ;;
-    speed_rest) benchmark "$part" --parts others overheads photos ;;
+    speed_rest) benchmark "$part" --parts others learners overheads photos ;;
     paper) # One pre-training serves both shot counts.
       train paper-pretrain ssformers.py:cifar_fs,paper --config.train.steps=0
       for shots in 1 5; do

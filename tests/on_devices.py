@@ -38,7 +38,7 @@ SMALL = {
     "train.backbone_rate": 1.0,
     "train.warmup": 0.0,
 }
-# 10 images, or 5 episodes of 10: neither 3, 4 nor 8 divides them, and some of 8 get only padding.
+# 10 images, or 5 episodes of 10: neither 4 nor 8 divides them, and some of 8 get only padding.
 CASES = {
     "pretrain": {
         "backbone.name": "resnet12",
@@ -56,6 +56,7 @@ CASES = {
     },
     "can": {"train.episodes_per_step": 5},
     "ssformers": {"train.episodes_per_step": 1, "head.attention_dropout": 0.1},
+    "maml": {"train.episodes_per_step": 5, "head.cached_blocks": 3, "head.steps": 1},
 }
 FIRST_STEP = {"pretrain": 40_000}  # by which DropBlock has its full rate
 SPLIT = Split(

@@ -19,16 +19,18 @@ from fsl_jax.config import checks, loading
 PEERS = ("torch", "torchvision", "easyfsl", "transformers")
 RUNS = {
     "cifar_fs": ["ssformers-cifar_fs"],
-    "fc100": ["ssformers-fc100"],
-    "can": ["can-cifar_fs"],
     "paper": ["paper-pretrain", "paper-1-shot", "paper-5-shot"],
 }
 PEERS_OF_PART = {
     "speed": {"PyTorch tuned", "PyTorch as published"},
     "speed_heads": {"PyTorch tuned"},
     "speed_steps": {"PyTorch tuned", "PyTorch as published"},
-    "speed_steps_5": {"PyTorch tuned", "PyTorch as published"},
     "speed_rest": {"easyfsl", "transformers tuned", None},
+}
+ALIKE = {  # these differ from a part above in a few words
+    "fc100": "configs/ssformers.py:fc100,fast",
+    "can": "configs/can.py:cifar_fs,fast",
+    "speed_steps_5": "--parts steps --only [35]-shot",
 }
 # A GPU belongs to the first process that opens it, so that one may start no other Python.
 ONE_PROCESS_AT_A_TIME = """
@@ -65,7 +67,10 @@ def gpu_results(tmp_path):
 def test_the_parts_below_are_all_of_them():
     usage = subprocess.check_output([ROOT / "launch/gpu_results.sh", "--help"], text=True)
     listed = {line.split()[0] for line in usage.splitlines() if line.startswith("  ")}
-    assert listed == {*RUNS, *PEERS_OF_PART}
+    assert listed == {*RUNS, *PEERS_OF_PART, *ALIKE}
+    for part, words in ALIKE.items():
+        command = [ROOT / "launch/gpu_results.sh", "--dry-run", part]
+        assert words in subprocess.check_output(command, text=True).replace("\\", "")
 
 
 @pytest.mark.parametrize("part", RUNS)

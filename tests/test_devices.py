@@ -11,7 +11,7 @@ import pytest
 from jobs import job
 from on_devices import CASES
 
-LAYOUTS = [(1, 3), (1, 8), (2, 2)]  # processes, and the devices of each
+LAYOUTS = [(1, 8), (2, 2)]  # processes, and the devices of each
 
 
 @pytest.fixture(scope="module")

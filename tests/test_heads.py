@@ -35,6 +35,7 @@ OPTIONS = {name: {"name": name} for name in heads.names()} | {
     "can-mean": {"name": "can", "fusion": "mean"},
     "can-learned": {"name": "can", "fusion": "learned"},
     "relation-cross_entropy": {"name": "relation", "squared_error": False},
+    "alpha_tim": {"name": "alpha_tim", "scale": 3.0},  # once it is certain, Adam follows rounding
     "dsn": {"name": "dsn", "dimensions": 1, "unit": True},
     "fine_tuning": {"name": "fine_tuning", "steps": 2},
     "fine_tuning-transductive": {"name": "fine_tuning", "steps": 2, "transductive": True},
