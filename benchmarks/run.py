@@ -151,7 +151,16 @@ class Benchmark:
 
 PARTS: dict[str, Callable[[Benchmark], Iterator[Row]]] = {
     name: getattr(Benchmark, name)
-    for name in ("test", "heads", "pretraining", "steps", "others", "learners", "overheads", "photos")
+    for name in (
+        "test",
+        "heads",
+        "pretraining",
+        "steps",
+        "others",
+        "learners",
+        "overheads",
+        "photos",
+    )
 }
 
 

@@ -109,8 +109,8 @@ def side_by_side(
     figure, labels = Figure((WIDTH, 4.2 if len(similarities) > 1 else 5.5)), split.labels[rows]
     panels = figure.subplots(1, len(similarities), squeeze=False)[0]
     for axes, (title, similarity) in zip(panels, similarities.items(), strict=True):
-        own = np.diagonal(similarity)
-        squared = np.asarray(own[:, None] + own - similarity - similarity.T).clip(0)
+        mutual = np.asarray(similarity + similarity.T)
+        squared = (mutual.max() - mutual) * ~np.eye(len(rows), dtype=bool)
         method = TSNE(
             perplexity=min(30, len(rows) / 4),
             max_iter=500,

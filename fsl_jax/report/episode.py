@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 from matplotlib.figure import Figure as Drawing
+from scipy import special
 
 from fsl_jax import heads, ops
 from fsl_jax.data import sampling
@@ -87,7 +88,7 @@ def beside_protonet(sample: Sample, method: str, seed: int) -> Drawing:
     """Figure 4 of the SSFormers paper. A head's similarity is its score with one as the example."""
     rows = charts.some_rows(sample.split, MOST_WAYS, TSNE_IMAGES, seed)
     tokens, vectors = sample.tokens[rows], sample.vectors[rows]
-    own = _scorer(sample.head)(tokens, tokens).logits
+    own = special.log_softmax(_scorer(sample.head)(tokens, tokens).logits, 1)
     similarities = {"ProtoNet, same features": ops.cosine(vectors, vectors), method: own}
     return charts.side_by_side(similarities, sample.split, rows, seed)
 

@@ -297,10 +297,9 @@ class CachedEpisodic(Episodic):
 
     def draw(self, key: Array, first: int) -> Iterator[Drawn]:
         for rows, labels in super().draw(key, first):
-            yield (
-                np.searchsorted(self.cached_rows, rows).astype(np.int32) % len(self.cached_rows),
-                labels,
-            )
+            # Reading ahead may pass the last step, and draw images that are not in the table.
+            places = np.searchsorted(self.cached_rows, rows).clip(max=len(self.cached_rows) - 1)
+            yield places.astype(np.int32), labels
 
 
 def _built(part: Part, section: str, base: type | None = None) -> Any:
