@@ -11,6 +11,7 @@ def get_config(spec: str = "") -> ConfigDict:
     config.head.update(unit=True, scale=2.0, dropout=0.1, learning_rate=0.3, fine_learning_rate=0.3)
     config.train.update(optimizer="adamw", learning_rate=1e-3, backbone_rate=0.0, weight_decay=0.0)
     if not config.recipe.startswith("paper"):
-        config.train.update(shots=3, queries=5, episodes_per_step=2)
-        train_longer(config, 1500)
+        config.head.fine_steps = 15
+        config.train.update(shots=5, queries=5, episodes_per_step=2)
+        train_longer(config, 3000)
     return config

@@ -1,4 +1,8 @@
-"""MAML (Finn et al., 2017). `--config.head.first_order` leaves out the second derivatives."""
+"""MAML (Finn et al., 2017).
+
+`--config.head.first_order` leaves out the second derivatives. After pre-training, give it
+`--config.train.backbone_rate=0.01` too.
+"""
 
 from ml_collections import ConfigDict
 

@@ -177,6 +177,10 @@ TRANSDUCTIVE = (
     trained("tpn"),
 )
 MAML, FINE_TUNING = trained("maml"), on_pretraining("fine_tuning")
+# At the second order's rate, its approximate gradient spoils the pre-trained features.
+FIRST_ORDER = varied(
+    MAML, "first-order", "first order", {"head.first_order": True, "train.backbone_rate": 0.01}
+)
 TRANSDUCTIVE_TUNING = retested(FINE_TUNING, "t", "transductive", {"head.transductive": True})
 GRIDS = ((4, 2), (5,), (4,), (3,), (2,), (5, 3), (4, 3), (3, 2))
 
@@ -259,7 +263,7 @@ SWEEPS = {
             *map(trained, ("relation", "feat", "meta_baseline", "metaoptnet", "dsn", "covamnet")),
             *map(trained, ("renet", "frn", "anil", "leo", "rethink_distill")),
             MAML,
-            varied(MAML, "first-order", "first order", {"head.first_order": True}),
+            FIRST_ORDER,
             *map(trained, ("mtl", "tadam")),
             FINE_TUNING,
             CAN,
