@@ -48,3 +48,15 @@ def test_the_papers_interval_covers_the_mean_of_the_episodes_95_times_in_100():
     samples = np.random.default_rng(0).normal(60, 10, (2000, 200))
     covered = [abs(mean - 60) < half for mean, half in map(mean_and_interval, samples)]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_unlabelled_images_never_narrow_the_interval(seed):
+    rng = np.random.default_rng(seed)
+    support, query = rng.integers(0, 40, (200, 5)), rng.integers(0, 40, (200, 15))
+    hits, widths = rng.random(query.shape) < query / 40, []
+    for unlabeled in (None, rng.integers(40, 100, (200, 50))):
+        tally = Tally(np.array([100]), 5)
+        tally.add(support, query, hits, unlabeled)
+        widths.append(tally.outcome().summary()[2])
+    assert widths[1] >= widths[0]

@@ -79,5 +79,7 @@ class Tally:
         by_role, peers = self._credit - self._seen * usual, np.repeat(self._counts, self._counts)
         # Shots are drawn without replacement, so those of a small class vary less than new ones.
         by_role[:, SUPPORT] *= (peers - 1) / np.maximum(peers - self._shots, 1)
+        # The many unlabelled images are measured noisily, which must not cancel the others' part.
+        by_role[:, UNLABELED] *= by_role[:, UNLABELED].prod(0).sum() > 0
         influences, unbiased = by_role.sum(1) / (self._episodes / 2), peers / (peers - 1)
         return Outcome(np.concatenate(self._accuracies), influences * np.sqrt(unbiased))

@@ -138,7 +138,7 @@ def semi_supervised(method: str) -> tuple[Row, ...]:
     distractors = {"train.distractors": 5, "eval.distractors": 5}
     distracted = varied(row, "semi-distractors", "unlabelled images and distractors", distractors)
     return (
-        without._replace(label=f"{row.label}, tested without unlabelled images"),
+        without._replace(label=f"{row.label}, tested without unlabelled images", against=""),
         *(other._replace(against=without.name) for other in (semi, distracted)),
     )
 
