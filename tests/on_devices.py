@@ -56,7 +56,12 @@ CASES = {
     },
     "can": {"train.episodes_per_step": 5},
     "ssformers": {"train.episodes_per_step": 1, "head.attention_dropout": 0.1},
-    "maml": {"train.episodes_per_step": 5, "head.cached_blocks": 3, "head.steps": 1},
+    "maml": {
+        "train.episodes_per_step": 5,
+        "head.cached_blocks": 3,
+        "head.steps": 1,
+        "head.learning_rate": 1.0,
+    },
 }
 FIRST_STEP = {"pretrain": 40_000}  # by which DropBlock has its full rate
 SPLIT = Split(

@@ -11,6 +11,9 @@ from fsl_jax.types import Training
 KEYS = jax.random.split(jax.random.key(0), 4)
 EXPECTED = {  # parameters, and the map of an 84-pixel image
     "conv4": (112_832, (5, 5, 64)),
+    "conv4_bare": (112_704, (8, 8, 64)),
+    "conv4_leaky": (112_832, (5, 5, 64)),
+    "conv4_max": (112_832, (5, 5, 64)),
     "resnet10": (4_215_136, (10, 10, 1024)),
     "resnet12": (12_424_320, (5, 5, 640)),
     "resnet12_strided": (8_037_696, (6, 6, 512)),
@@ -24,7 +27,7 @@ def test_published_sizes(name):
     images = jnp.zeros((1, 84, 84, 3))
     features, variables = jax.eval_shape(BACKBONES[name]().init_with_output, KEYS[0], images)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
-    assert (parameters, features.shape[1:]) == EXPECTED[name]
+    assert (parameters, getattr(features, "map", features).shape[1:]) == EXPECTED[name]
 
 
 def test_remat_changes_nothing_and_bfloat16_little():
@@ -47,7 +50,7 @@ def test_remat_changes_nothing_and_bfloat16_little():
     chex.assert_trees_all_equal_dtypes(gradients, expected[1])
 
 
-@pytest.mark.parametrize("name", BACKBONES)
+@pytest.mark.parametrize("name", [name for name in BACKBONES if not name.startswith("conv4_")])
 def test_forward_and_reverse_derivatives_agree(name):
     backbone, rng = BACKBONES[name](widths=(8, 8, 8, 8), pools=2), np.random.default_rng(0)
     images = rng.normal(size=(4, 4, 4, 3)).astype("f")

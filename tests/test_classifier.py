@@ -19,7 +19,7 @@ from fsl_jax.errors import UserError
 from fsl_jax.evaluation import inference
 
 SUPPORT, QUERY = photos([3, 3, 3]), photos([4, 4, 4], first=100)
-NEED_TRAINING = ("feat", "relation")
+NEED_TRAINING = ("feat", "relation", "covamnet", "renet", "leo", "mtl", "tadam", "tpn")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from fsl_jax.config.defaults import defaults
 from fsl_jax.config.recipes import RECIPES
 from fsl_jax.config.settings import stages
 from fsl_jax.data.feed import Feed
-from fsl_jax.data.settings import DATASETS
+from fsl_jax.data.settings import DATASETS, FEATURES
 from fsl_jax.data.table import Dataset, Split
 from fsl_jax.experiment.origins import random_weights
 from fsl_jax.experiment.stages import make_stage
@@ -24,7 +24,9 @@ from fsl_jax.training import optimizers, step
 def test_every_config_builds_and_survives_json(file):
     for dataset in DATASETS:
         for recipe in RECIPES:
-            if recipe == "paper_semi" and not re.search("ssformers|protonet", file):
+            if recipe == "paper_semi" and not re.search("ssformers|protonet|kmeans|dsn", file):
+                continue
+            if FEATURES in (dataset, recipe):  # its shape comes from a file: see test_features.py
                 continue
             config = loading.load(f"{file}:{dataset},{recipe}")
             if recipe == "pretrained":  # as a stored run has it, so that the hub is not asked

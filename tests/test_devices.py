@@ -59,7 +59,9 @@ def check_step(processes, alone):
         chex.assert_trees_all_close(own["metrics"], alone["metrics"], rtol=1e-4)
         # The changes, not the weights: beside those a wrong gradient could hide.
         chex.assert_trees_all_close(own["change"], alone["change"], rtol=1e-3, atol=1e-5)
-    assert all(np.abs(x).max() > 1e-4 for x in jax.tree.leaves(alone["change"]["encoder"]))
+    moved = jax.tree.map(lambda x: np.abs(x).max() > 1e-4, alone["change"]["encoder"])
+    assert all(jax.tree.leaves(moved["params"]))
+    assert any(jax.tree.leaves(moved["batch_stats"]))  # the blocks that MAML adapts keep theirs
     # pmap does not check that devices agree, and hands back the first one's values.
     for copies in zip(*(own["copies"] for own in processes), strict=True):
         first, *others = (copy for local in copies for copy in local)

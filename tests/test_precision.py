@@ -74,7 +74,7 @@ def products(module):
 
 
 @pytest.mark.parametrize(
-    ("case", "platform"), list(zip(CASES, ["tpu", "cuda", "tpu"], strict=True))
+    ("case", "platform"), list(zip(CASES, ["tpu", "cuda", "tpu", "cuda"], strict=True))
 )
 def test_a_step_for_an_accelerator_rounds_only_the_backbones_operands(case, platform):
     options = {"precision": "bfloat16", "backbone.remat": True, "pretrain.optimizer": "muon"}
