@@ -26,6 +26,7 @@ from tabulate import tabulate
 from fsl_jax.config import checks, loading, recipes
 from fsl_jax.config.settings import STAGES, Settings
 from fsl_jax.data.feed import Feed
+from fsl_jax.data.settings import FEATURES
 from fsl_jax.data.table import Split, class_index
 from fsl_jax.evaluation import episodes, inference
 from fsl_jax.model import building
@@ -100,7 +101,7 @@ def shipped_recipes() -> list[str]:
         f"configs/{method}.py:{'mini_imagenet' if name.startswith('paper') else 'cifar_fs'},{name}"
         for method in ("ssformers", "can")
         for name in recipes.RECIPES
-        if method == "ssformers" or not name.startswith("paper_")
+        if name != FEATURES and (method == "ssformers" or not name.startswith("paper_"))
     ]
 
 

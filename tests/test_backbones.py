@@ -32,7 +32,7 @@ def test_published_sizes(name):
 
 def test_remat_changes_nothing_and_bfloat16_little():
     images = np.random.default_rng(0).normal(size=(4, 8, 8, 3)).astype("float32")
-    plain = BACKBONES["conv4"](widths=(8, 8), pools=1)
+    plain = BACKBONES["conv4"](widths=(8, 8, 8, 8), pools=1)
     variables = jax.jit(plain.init)(KEYS[0], images)
 
     def gradient(backbone):

@@ -158,7 +158,8 @@ def test_pretrained_trains_just_the_heads_that_have_parameters(tmp_path):
         return loading.load(f"configs/{method}.py:folder,pretrained", overrides).train.steps
 
     trains = {file.stem for file in (ROOT / "configs").glob("*.py") if steps(file.stem)}
-    assert trains == {"ssformers", "can", "feat", "relation"}
+    assert trains >= {"ssformers", "can", "feat", "relation", "frn", "renet", "leo"}
+    assert not trains & {"protonet", "ridge", "dn4", "dsn", "tim", "fine_tuning"}
     assert steps("protonet", {"head.name": "own_parts:Spread"}) == 300
     assert steps("can", {"head.name": "ridge"}) == 0
     assert steps("ridge", {"head.name": "own_parts:Auxiliary"}) == 0

@@ -121,7 +121,7 @@ def test_can_training():
     classes = jnp.take_along_axis(ref["class_ids"], in_episode, 1).ravel()
 
     def loss(params, query):
-        weights = {"head": variables | {"params": params}, "classifier": classifier}
+        weights = {"encoder": {}, "head": variables | {"params": params}, "classifier": classifier}
         tokens = jnp.concatenate([jax.lax.collapse(support, 1, 3), as_tokens(query)], 1)
         step = classes, Share.of(len(classes), ()), keys[0], Training(keys)
         batch = EpisodeBatch(options.task, jnp.array(labels), model, weights, lambda _: None, *step)

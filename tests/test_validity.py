@@ -16,7 +16,7 @@ from fsl_jax import experiment
 from fsl_jax.config import checks, loading, sources
 from fsl_jax.data import datasets
 from fsl_jax.errors import UserError
-from fsl_jax.evaluation import compare, published
+from fsl_jax.evaluation import compare, formats, published
 from fsl_jax.experiment import origins
 from fsl_jax.model import building
 from fsl_jax.workdir import Workdir
@@ -92,7 +92,9 @@ def test_a_flaw_is_saved_shown_and_kept_from_published_figures(original, run, tm
     assert row["training_seed"] == 0 and row["ci95_images"] >= row["ci95"]
     sound, flawed = compare.of_runs([str(run)])
     assert published.is_standard(sound.row) and not published.is_standard(flawed.row)
-    assert "- The run trained on 5 classes of these names" in compare.tables([flawed])
+    assert "- The run trained on 5 classes of these names" in formats.markdown(
+        compare.tables([flawed])
+    )
 
 
 def test_leaks_between_splits_are_a_flaw_of_the_dataset(root):
