@@ -17,10 +17,7 @@ from helpers import ROOT, TINY, environment
 from fsl_jax.config import checks, loading
 
 PEERS = ("torch", "torchvision", "easyfsl", "transformers")
-RUNS = {
-    "cifar_fs": ["ssformers-cifar_fs"],
-    "paper": ["paper-pretrain", "paper-1-shot", "paper-5-shot"],
-}
+RUNS = {"cifar_fs": ["ssformers-cifar_fs"]}
 PEERS_OF_PART = {
     "speed": {"PyTorch tuned", "PyTorch as published"},
     "speed_heads": {"PyTorch tuned"},
@@ -28,6 +25,7 @@ PEERS_OF_PART = {
     "speed_rest": {"easyfsl", "transformers tuned", None},
 }
 ALIKE = {  # these differ from a part above in a few words
+    "paper": "configs/ssformers.py:cifar_fs,paper",
     "fc100": "configs/ssformers.py:fc100,fast",
     "can": "configs/can.py:cifar_fs,fast",
     "speed_steps_5": "--parts steps --only [35]-shot",

@@ -101,7 +101,8 @@ def test_the_order_of_the_examples_changes_nothing(fitted):
 
 @pytest.mark.parametrize("head", [name for name in heads.names() if name not in NEED_TRAINING])
 def test_every_head_that_needs_no_training_works_with_unequal_shots(weights, head):
-    classifier = FewShotClassifier(weights, head, SMALL).fit(*photos([1, 2, 3]))
+    options = SMALL | ({"head.steps": 2} if head in ("maml", "fine_tuning") else {})
+    classifier = FewShotClassifier(weights, head, options).fit(*photos([1, 2, 3]))
     assert classifier.score(*QUERY) == 1
 
 

@@ -136,8 +136,9 @@ def listing(named: Mapping[str, str], wanted: list[Job]) -> str:
 
 def finished_rows(job: Job) -> list[results.Row]:
     """The job's rows of results. Empty until the job is done."""
-    record, rows = parallel.on_leader(lambda: (_record(job.workdir), results.read(job.workdir)))
-    wanted = record.get(job.key, [])
+    wanted, rows = parallel.on_leader(  # whose key counts, since it may hold that host's paths
+        lambda: (_record(job.workdir).get(job.key, []), results.read(job.workdir))
+    )
     rows = [row for row in rows if row["accuracies"] in wanted]
     return rows if len(rows) == len(wanted) else []
 
