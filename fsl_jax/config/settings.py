@@ -61,6 +61,7 @@ class ClassifierSettings:
 @dataclasses.dataclass(frozen=True)
 class StageSettings:
     steps: int = option(0)
+    accumulate: int = option(1, 1, 256)
     optimizer: str = option("sgd", choices=("sgd", "adam", "adamw", "muon"))
     learning_rate: float = option(0.1)
     backbone_rate: float = option(1.0)

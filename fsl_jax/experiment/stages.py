@@ -116,7 +116,8 @@ def _on_cached_features(stage: Stage, weights: Weights, settings: Settings, val:
         return inference.embed(encoder, [None], split.images, rows, resident_bytes=resident)[0]
 
     drawn = np.zeros(len(objective.split.images), bool)
-    for rows, _ in itertools.islice(step.draws(objective, stage.key, 0), objective.options.steps):
+    count = objective.options.steps * objective.options.accumulate
+    for rows, _ in itertools.islice(step.draws(objective, stage.key, 0), count):
         drawn[rows] = True
     rows = np.flatnonzero(drawn).astype(np.int32)
     say(f"{stage.name}: embedding {len(rows):,} images once, without flips")

@@ -32,23 +32,28 @@ def overlapped(
         return started[0], jax.device_get(started[1])
 
     items = iter(items)
-    if not devices.on_cpu() or jax.device_count() > 1:  # devices must meet in the same order
+    if not _one_cpu():
         queued = itertools.pairwise(itertools.chain(map(start, items), [None]))
         yield from (finish(started) for started, _ in queued)
         return
     yield from map(finish, map(start, itertools.islice(items, 1)))  # alone, to compile once
     for second in itertools.islice(items, 1):
-        threads = _calls_at_once(program.compiled(whole, second[1]))
+        threads = calls_at_once(program.compiled(whole, second[1]))
         rest = itertools.chain([second], items)
         yield from map_ahead(lambda item: finish(start(item)), rest, threads)
 
 
-def _calls_at_once(compiled: Any) -> int:
+def _one_cpu() -> bool:
+    """Several devices must meet in the same order, and so take no calls side by side."""
+    return devices.on_cpu() and jax.device_count() == 1
+
+
+def calls_at_once(compiled: Any) -> int:
     """A library's routine, such as LAPACK's, holds one of XLA's threads while it waits for others.
 
     With such a call on every core, all would wait for ever.
     """
-    if re.search(r'custom_call_target="(?!TopK)| fft\(', compiled.as_text()):
+    if not _one_cpu() or re.search(r'custom_call_target="(?!TopK)| fft\(', compiled.as_text()):
         return 1
     scratch = compiled.memory_analysis().temp_size_in_bytes
     return int(np.clip(MOST_SCRATCH_BYTES // max(scratch, 1), 1, min(CORES, MOST_CALLS)))

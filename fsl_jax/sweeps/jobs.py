@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -11,6 +11,7 @@ from tabulate import tabulate
 from fsl_jax import experiment
 from fsl_jax.config import checks, loading
 from fsl_jax.config.defaults import defaults
+from fsl_jax.config.settings import stages
 from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import results
@@ -84,11 +85,18 @@ def check_root(root: Workdir) -> None:
         raise UserError(f"{root} is one run's directory. Give the sweep a --workdir of its own.")
 
 
-def check(job: Job, datasets: dict[str, Dataset]) -> None:
-    """Refuse now what would fail later, or has been done on other data.
+def check_all(named: Iterable[tuple[str, Job]], advice: str = "") -> None:
+    """Refuse now what would fail later, or has been done on other data."""
+    datasets: dict[str, Dataset] = {}
+    for name, job in named:
+        try:
+            _check(job, datasets)
+        except UserError as error:
+            raise UserError(f"{name}: {error} {advice}".strip()) from error
 
-    A job that is done can do without its data. `datasets` keeps those that have been read.
-    """
+
+def _check(job: Job, datasets: dict[str, Dataset]) -> None:
+    """A job that is done can do without its data. `datasets` keeps those that have been read."""
     done = bool(finished_rows(job))
     for workdir, config, retest, _ in job.chain():
         config = config.copy_and_resolve_references()
@@ -153,14 +161,18 @@ def _do(job: Job) -> None:
         rows = experiment.retest(path, job.retest)
     else:  # on a copy, because a run fills in its config, and the key must stay
         rows = experiment.run(job.config.copy_and_resolve_references(), path)
-    record = _record(job.workdir) | {key: [row["accuracies"] for row in rows]}
-    job.workdir.write_json(RECORD, {"jobs": record})
+    earlier = parallel.on_leader(lambda: _record(job.workdir))
+    job.workdir.write_json(RECORD, {"jobs": earlier | {key: [row["accuracies"] for row in rows]}})
 
 
 def work(job: Job) -> str:
     config = job.config
-    stages = {"pre-train": config.pretrain.steps, "train": config.train.steps}
-    work = [f"{name} {steps:,} steps" for name, steps in stages.items() if steps and not job.retest]
+    steps = {
+        "pre-train": config.pretrain.steps * ("pretrain" in stages(config)),
+        "distil": config.pretrain.steps * config.pretrain.generations,
+        "train": config.train.steps,
+    }
+    work = [f"{name} {count:,} steps" for name, count in steps.items() if count and not job.retest]
     shots = " and ".join(map(str, config.eval.shots))
     test = "validate on" if config.eval.split == "val" else "test"
     return ", ".join([*work, f"{test} {config.eval.episodes:,} episodes at {shots}-shot"])

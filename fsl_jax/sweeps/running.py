@@ -1,9 +1,7 @@
 """Run a named sweep's jobs that are not done, and give its table."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from fsl_jax.errors import UserError
 from fsl_jax.evaluation import compare, formats, published
 from fsl_jax.runtime import parallel
 from fsl_jax.runtime.console import say
@@ -14,12 +12,7 @@ from fsl_jax.workdir import Workdir
 
 
 def run(name: str, sweep: Sweep, steps: Sequence[Step], form: str, costs: bool) -> None:
-    datasets: dict[str, Any] = {}
-    for row, job in steps:
-        try:
-            jobs.check(job, datasets)
-        except UserError as error:
-            raise UserError(f"Row {row.name}: {error} Or leave it out with --skip.") from error
+    jobs.check_all(((f"Row {row.name}", job) for row, job in steps), "Or leave it out with --skip.")
     jobs.do_all(*_wanted(steps))
     say(f"\n{sweep.title}.\n")
     root = Workdir(str(steps[-1].job.workdir.path.parent))

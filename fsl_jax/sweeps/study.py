@@ -81,12 +81,7 @@ def listing(study: Study) -> str:
 
 
 def run(study: Study, root: Workdir, form: str, costs: bool) -> None:
-    datasets: dict[str, Any] = {}
-    for candidate in itertools.chain(*study):
-        try:
-            jobs.check(candidate.tests[0], datasets)
-        except UserError as error:
-            raise UserError(f"{candidate.label}: {error}") from error
+    jobs.check_all((each.label, each.tests[0]) for each in itertools.chain(*study))
     jobs.do_all(*_wanted([each for own in study for each in own if each.validations]))
     chosen = [max(own, key=_validation_accuracy) if own[1:] else own[0] for own in study]
     jobs.do_all(*_wanted(chosen, tests=True))
