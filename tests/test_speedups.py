@@ -120,7 +120,7 @@ def test_overlapped_calls_keep_their_order(on_cpu, count, monkeypatch):
 )
 def test_only_small_programs_of_xlas_own_run_side_by_side(function, calls, monkeypatch):
     monkeypatch.setattr(overlap, "CORES", 4)
-    assert overlap._calls_at_once(jax.jit(function).lower(np.eye(4, dtype="f")).compile()) == calls
+    assert overlap.calls_at_once(jax.jit(function).lower(np.eye(4, dtype="f")).compile()) == calls
 
 
 def test_a_cpus_memory_is_its_containers(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from helpers import FLOAT32, ROOT, flags
 from fsl_jax import experiment, heads
 from fsl_jax.backbones import torch_files
 from fsl_jax.config import checks, loading
+from fsl_jax.errors import UserError
 from fsl_jax.main import main
 from fsl_jax.model import building
 from fsl_jax.types import Support
@@ -34,6 +35,7 @@ FORMS = {  # the pixels' mean and deviation, and the side before a crop to 84
     "feat conv": (IMAGENET, 92),
     "deepemd": (OTHER, 92),
 }
+OLD = ("can", "rfs")  # saved in the format of PyTorch before 1.6
 QUICK = FLOAT32 | {"pretrain.steps": 0, "train.steps": 0, "eval.episodes": 4, "eval.shots": 1}
 QUICK |= {"eval.queries": 1, "eval.images_per_class": 2, "train.validations": 0}
 
@@ -41,7 +43,7 @@ QUICK |= {"eval.queries": 1, "eval.images_per_class": 2, "train.validations": 0}
 @pytest.mark.parametrize("form", FORMS)
 def test_the_features_are_pytorchs(form, tmp_path):
     (backbone, content), ((mean, std), side) = saved(form), FORMS[form]
-    torch.save(content, file := tmp_path / "a.pth", _use_new_zipfile_serialization=form != "can")
+    torch.save(content, file := tmp_path / "a.pth", _use_new_zipfile_serialization=form not in OLD)
     config = loading.load(
         "configs/protonet.py:mini_imagenet", FLOAT32 | {"backbone.from_run": file}
     )
@@ -166,6 +168,19 @@ def test_a_file_that_cannot_be_used_is_refused(content, cause, tmp_path, monkeyp
     assert main(["--config=configs/protonet.py", *flags(QUICK | {"backbone.from_run": file})]) == 1
     assert cause in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(
+    ("extra", "keep", "cause"),
+    [({"run": print}, None, "holds a .*print"), ({}, -9, "not a whole PyTorch file")],
+)
+def test_an_old_file_with_code_or_without_its_end_is_refused(extra, keep, cause, tmp_path):
+    torch.save(
+        saved("can")[1] | extra, file := tmp_path / "a.pth", _use_new_zipfile_serialization=False
+    )
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(UserError, match=cause):
+        loading.load("configs/protonet.py", {"backbone.from_run": file})
 
 
 def test_the_user_can_say_whose_file_it_is(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from fsl_jax.backbones import torch_legacy
 from fsl_jax.errors import UserError, check_choice, some
 from fsl_jax.types import Variables
 
@@ -111,8 +112,31 @@ def read(
 @functools.lru_cache(1)
 def _tensors(file: Path, _version: int) -> tuple[str, State]:
     """The file's weights, and the entry that they were under. No code in it can run."""
-    if not find_spec("torch"):
+    if not ((is_old := torch_legacy.is_one(file)) or find_spec("torch")):
         raise UserError(f"Reading {file} needs PyTorch: pip install torch")
+    try:
+        stored = torch_legacy.load(file) if is_old else _load(file)
+    except Exception as error:  # a damaged pickle can fail in any way
+        cause = (
+            f"holds a {error}, and only weights are read"
+            if isinstance(error, UserError)
+            else "is not a whole PyTorch file"
+        )
+        raise UserError(f"{file} {cause}. Save a model's state_dict() with torch.save.") from error
+    if not isinstance(stored, Mapping):
+        raise UserError(f"{file} holds a {type(stored).__name__}, not a model's state_dict().")
+    container = next((name for name in CONTAINERS if isinstance(stored.get(name), Mapping)), "")
+    return container, {
+        # `module.` is DataParallel's prefix.
+        re.sub(r"\bmodule\.", "", key): (
+            value.astype(np.float32) if is_old else value.detach().float().numpy()
+        )
+        for key, value in (stored[container] if container else stored).items()
+        if getattr(value, "ndim", 0)  # a count of batches, or an accuracy, is no weight
+    }
+
+
+def _load(file: Path) -> Any:
     import torch
 
     # Beside their weights, RFS saves its options, and CAN its accuracy as a NumPy number.
@@ -121,23 +145,11 @@ def _tensors(file: Path, _version: int) -> tuple[str, State]:
     harmless += [type(np.dtype(code)) for code in "efdil"]
     try:
         with torch.serialization.safe_globals(harmless):
-            stored = torch.load(file, "cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can fail in any way
-        needs = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        cause = (
-            f"holds a {needs[1]}, and only weights are read"
-            if needs
-            else "is not a whole PyTorch file"
-        )
-        raise UserError(f"{file} {cause}. Save a model's state_dict() with torch.save.") from error
-    if not isinstance(stored, Mapping):
-        raise UserError(f"{file} holds a {type(stored).__name__}, not a model's state_dict().")
-    container = next((name for name in CONTAINERS if isinstance(stored.get(name), Mapping)), "")
-    return container, {
-        re.sub(r"\bmodule\.", "", key): value.detach().float().numpy()  # DataParallel's prefix
-        for key, value in (stored[container] if container else stored).items()
-        if isinstance(value, torch.Tensor) and not key.endswith("num_batches_tracked")
-    }
+            return torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if needs := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(needs[1]) from error
+        raise
 
 
 def _recognised(file: Path, container: str, prefix: str, state: State) -> str:

@@ -3,7 +3,7 @@
 import collections
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,12 +27,16 @@ ALLOWED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
+    """Raises a `UserError` with the name of anything that is not `allowed`."""
+
+    allowed: ClassVar[dict[str, Any]] = ALLOWED
+
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}".replace("._core.", ".core.").replace("__builtin__", "builtins")
-        if known not in ALLOWED:
+        if known not in self.allowed:
             raise UserError(f"{module}.{name}")
-        return ALLOWED[known]
+        return self.allowed[known]
 
 
 def load(path: Path) -> Any:
@@ -41,7 +45,7 @@ def load(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             # As bytes, Python 2's strings become arrays without a second copy in memory.
-            content = _Unpickler(file, encoding="bytes").load()
+            content = Unpickler(file, encoding="bytes").load()
     except UserError as call:
         raise UserError(
             f"{path} would call {call}, and was not loaded: a pickle may hold only NumPy arrays "
