@@ -81,7 +81,7 @@ def test_weights_in_half_precision_or_under_a_classifier_load(tmp_path):
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "<html>Not found</html>", "is damaged"),
         ("config.json", "<html>", "not a model's description"),
-        ("config.json", '{"model_type": "vit"}', "of the kind 'vit'"),
+        ("config.json", '{"model_type": "swin"}', "of the kind 'swin'"),
         ("config.json", json.dumps(TINY_DINOV2 | {"num_hidden_layers": 2}), "does not fit"),
         ("config.json", json.dumps(TINY_DINOV2 | {"mlp_ratio": 4}), "does not fit"),
         ("config.json", json.dumps(TINY_DINOV2 | {"num_hidden_layers": 0}), "does not fit"),

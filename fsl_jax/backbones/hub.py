@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from fsl_jax.errors import UserError
 
@@ -27,23 +28,41 @@ def description(source: str, name: str) -> dict[str, Any]:
         raise UserError(f"{path} is not a model's description: {error}.") from error
 
 
-def tensors(source: str) -> dict[str, np.ndarray]:
-    """The weights, from one file or from its shards."""
-    try:
-        files = [locate(source, WEIGHTS)]
-    except Absent as absent:
+class Tensors(Mapping[str, np.ndarray]):
+    """The weights, from one file or from its shards. Each is read when it is asked for."""
+
+    def __init__(self, source: str) -> None:
         try:
-            shards = description(source, SHARDS).get("weight_map", {})
-        except Absent:
-            raise absent from None
-        files = [locate(source, Path(name).name) for name in sorted(set(shards.values()))]
-    found: dict[str, np.ndarray] = {}
-    for file in files:
-        try:
-            found |= safetensors.numpy.load_file(file)
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{file} is damaged ({error}). Download it again.") from error
-    return found
+            paths = [locate(source, WEIGHTS)]
+        except Absent as absent:
+            try:
+                shards = description(source, SHARDS).get("weight_map", {})
+            except Absent:
+                raise absent from None
+            paths = [locate(source, Path(name).name) for name in sorted(set(shards.values()))]
+        self._files: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safetensors.safe_open(path, "numpy")
+            except safetensors.SafetensorError as error:
+                raise UserError(f"{path} is damaged ({error}). Download it again.") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._files[name].get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def rows(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        """`self[name][numbers]` in float32, without reading the other rows."""
+        table = self._files[name].get_slice(name)
+        distinct, places = np.unique(numbers, return_inverse=True)
+        rows = [table[row : row + 1] for row in distinct.tolist()]
+        return np.concatenate(rows, dtype=np.float32)[places]
 
 
 def locate(source: str, name: str) -> Path:

@@ -23,7 +23,7 @@ from fsl_jax.data.readers.images import (
     UnreadableImage,
     levels_of,
     read_images,
-    shorter_side,
+    sides,
 )
 from fsl_jax.data.readers.listing import Listing, Row
 from fsl_jax.data.readers.names import class_name
@@ -154,7 +154,7 @@ class Entry:
             return least
         rows = list(_rows(listing))
         sample = map(_source, rows[:: max(len(rows) // SAMPLED_SIZES, 1)])
-        return int(np.clip(np.median(list(map(shorter_side, sample))), least, most))
+        return int(np.clip(np.median([min(sides(file)) for file in sample]), least, most))
 
     def _decode(
         self, listing: Listing, size: int, file: IO[bytes], bar: Any, repeats: "_Repeats"

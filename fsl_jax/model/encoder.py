@@ -46,6 +46,7 @@ class Encoder(nn.Module):
             x = self.backbone(x, training, range(self.blocks)) if self.blocks else x
             return jax.lax.collapse(x.astype(jnp.float32), 1, 3)
         features = _as_features(self.backbone(x, training), x)
+        self.sow("intermediates", "map", features.map)
         tokens = features.map if self.kind == "map" else features.vector
         return tokens.reshape(len(images), -1, tokens.shape[-1])
 

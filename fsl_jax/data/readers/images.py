@@ -31,9 +31,12 @@ UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+ON_ITS_SIDE = (5, 6, 7, 8)
 DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's name for such a file's layout
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the sides
+ALL: Box = (0, 0, 1, 1)
 
 
 class UnreadableImage(UserError):
@@ -45,9 +48,9 @@ class UnreadableImage(UserError):
 
 
 def read_image(
-    source: Source, size: int, enlarge: bool = True, levels: Levels | None = None
+    source: Source, size: int, enlarge: bool = True, levels: Levels | None = None, box: Box = ALL
 ) -> np.ndarray:
-    """uint8 [size, size, 3]: the whole picture, squeezed to a square.
+    """uint8 [size, size, 3]: the whole picture, or a `box` of it, squeezed to a square.
 
     An array is [H, W] or [H, W, 1 to 4], with integers to 255, uint16, or floats from 0 to 1.
     Without `enlarge`, a side that is shorter than `size` keeps its length. `levels` are those of
@@ -55,15 +58,17 @@ def read_image(
     """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     try:
-        if getattr(source, "shape", ()) == (size, size, 3) and np.asarray(source).dtype == np.uint8:
+        fits = getattr(source, "shape", ()) == (size, size, 3) and box == ALL
+        if fits and np.asarray(source).dtype == np.uint8:
             return np.asarray(source)
         with _opened(source) as (image, deep):
             if deep is not None:
                 image = _from_deep(deep, levels or Levels(tuple), image)
             elif isinstance(image, ImageFile.ImageFile) and image is not source:
                 # A JPEG decodes at down to an eighth. The margin leaves the resize its effect.
-                image.draft(None, (2 * size, 2 * size))
-            return _square(_upright(image), size, enlarge)
+                side = round(2 * size / min(box[2] - box[0], box[3] - box[1]))
+                image.draft(None, (side, side))
+            return _square(_cropped(_upright(image), box), size, enlarge)
     except UnreadableImage as error:
         reason = error.reason
     except Image.DecompressionBombError:
@@ -103,11 +108,13 @@ def levels_of(
     return Levels(deep_pictures, known)
 
 
-def shorter_side(source: Source) -> int:
-    """0 if the image cannot be opened, which reading it will report."""
+def sides(source: Source) -> tuple[int, int]:
+    """The upright width and height. 0 if the image cannot be opened, which reading will report."""
     with contextlib.suppress(Exception), _opened(source) as (image, _):
-        return min(image.size)
-    return 0
+        # A TIFF's size is upright already.
+        tag = image.format != "TIFF" and _orientation(image)
+        return image.size[::-1] if tag in ON_ITS_SIDE else image.size
+    return 0, 0
 
 
 @functools.cache
@@ -214,9 +221,18 @@ def _from_deep(values: np.ndarray, levels: Levels, original: Image.Image) -> Ima
 def _upright(image: Image.Image, tagged: Image.Image | None = None) -> Image.Image:
     """Pillow's `exif_transpose` also writes the other tags anew, and fails on any odd one."""
     image.load()  # which turns a TIFF, and removes its tag
+    tag = _orientation(tagged or image)
+    return image.transpose(UPRIGHT[tag]) if tag in UPRIGHT else image
+
+
+def _orientation(image: Image.Image) -> int:
     with contextlib.suppress(Exception):
-        return image.transpose(UPRIGHT[(tagged or image).getexif()[ExifTags.Base.Orientation]])
-    return image
+        return int(image.getexif()[ExifTags.Base.Orientation])
+    return 1
+
+
+def _cropped(image: Image.Image, box: Box) -> Image.Image:
+    return image if box == ALL else image.crop(tuple(np.multiply(box, 2 * image.size)))
 
 
 def _square(image: Image.Image, size: int, enlarge: bool) -> np.ndarray:
