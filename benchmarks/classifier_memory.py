@@ -12,15 +12,16 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
-from fsl_jax.classifier.core import Classifier
-from fsl_jax.classifier.examples import Examples
+from fsl_jax.classifier.core import AUTO, Classifier
+from fsl_jax.classifier.embedding import Embedder, Photo
+from fsl_jax.classifier.examples import NO_PATCHES, Example, Examples
 from fsl_jax.config.defaults import defaults
 from fsl_jax.model.network import Network
 from fsl_jax.runtime.memory import reusing_freed_memory
 
 CASES = (  # the head, the classes, the examples of each, and the positions and channels of one
-    ("ridge", 5000, 5, 1, 8),
-    ("ridge", 1000, 50, 1, 384),
+    (AUTO, 5000, 5, 1, 8),
+    (AUTO, 1000, 50, 1, 1152),
     ("can", 1000, 5, 64, 384),
 )
 
@@ -31,13 +32,15 @@ def measured(head: str, ways: int, shots: int, positions: int, channels: int) ->
     config.backbone.update(widths=(8, 8, 8, channels), pools=3)
     config.features.size = config.data.image_size = 8 * math.isqrt(positions)
     weights = Network(config, {}, ("a", "b")).model.init(jax.random.key(0))
-    network = Network(config, jax.device_get(weights)).changed({"head.name": head})
+    network = Network(config, jax.device_get(weights))
+    network = network if head == AUTO else network.changed({"head.name": head})
 
     rng, labels = np.random.default_rng(0), np.arange(ways * shots) // shots
     tokens = rng.standard_normal((len(labels), positions, channels), np.float32)
     tokens += rng.standard_normal((ways, 1, channels), np.float32)[labels]
-    names = [str(row) for row in range(len(labels))]
-    Classifier(network, Examples(tokens, labels.tolist(), names, names, {})).answers(tokens[:8])
+    photos = [Photo(str(row), own, NO_PATCHES) for row, own in enumerate(tokens)]
+    examples = Examples.of(map(Example, labels.tolist(), map(str, range(len(labels))), photos))
+    Classifier(Embedder(network), head == AUTO, examples).answers(photos[:8])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return f"{tokens.nbytes / 1e9:.2f} GB of features, peak {peak / 1e9:.2f} GB"
 

@@ -14,7 +14,7 @@ from torch_tuning import compiled, fastest_dtype, tune
 from workloads import Machine
 
 from fsl_jax.backbones import Preprocessing, pretrained
-from fsl_jax.classifier.examples import batched
+from fsl_jax.classifier.embedding import batched
 from fsl_jax.runtime.threads import CORES
 
 

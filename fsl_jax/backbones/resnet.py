@@ -38,6 +38,11 @@ class ResNet(FourBlocks):
     depths: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
     widths: tuple[int, ...] = (64, 128, 256, 512)
+
+    @property
+    def width(self) -> int:
+        return self.widths[-1] * (4 if self.bottleneck else 1)
+
     pools: int = 3  # so many of the stages after the first halve the map
 
     @nn.nowrap

@@ -2,45 +2,51 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 
-from fsl_jax.classifier import audit, scoring
-from fsl_jax.classifier.audit import Audit
+from fsl_jax.classifier import names, patches, transduction
+from fsl_jax.classifier.audit import DOUBTFUL, Audit
+from fsl_jax.classifier.auto import Auto, Linear
+from fsl_jax.classifier.by_head import ByHead
+from fsl_jax.classifier.calibration import softmax
+from fsl_jax.classifier.embedding import Embedder, Photo, batched, unadapted
 from fsl_jax.classifier.examples import (
     NO_EXAMPLES,
+    Changes,
     Examples,
     Label,
-    around_errors,
-    batched,
-    embed,
-    read,
-    unadapted,
+    check_classes,
     unit_vectors,
 )
+from fsl_jax.classifier.names import Names
+from fsl_jax.classifier.novelty import Novelty
 from fsl_jax.data.readers.images import Source, UnreadableImage
-from fsl_jax.errors import UserError
-from fsl_jax.heads import CentredHead
+from fsl_jax.errors import UserError, some
 from fsl_jax.model.network import Network
-from fsl_jax.runtime.console import progress
-from fsl_jax.transductive.self_training import ROUNDS
-from fsl_jax.types import Bound
 
+AUTO, ANOMALY = "auto", "anomaly"  # a head's name, and an extra's
 NEAREST = 3
+USUAL_UNKNOWN = 0.05
 
 
 class Answer(NamedTuple):
     probabilities: np.ndarray  # [N]
+    vector: np.ndarray  # [C], of unit length
     nearest: np.ndarray  # the rows of the most similar examples, the nearest first
     similarities: np.ndarray  # to those
-    extras: dict[str, np.ndarray]  # the attention, for heads that have it
+    is_example: bool
+    anomaly: float  # how unlike the examples it is, if that was asked for; else minus infinity
+    extras: dict[str, np.ndarray]  # to draw: a head's attention, and each patch's anomaly
 
     def top(self, count: int) -> np.ndarray:
         return np.argsort(-self.probabilities, kind="stable")[:count]
+
+    def is_unknown(self, threshold: float) -> bool:
+        return self.anomaly > threshold and not self.is_example
 
 
 class Suspect(NamedTuple):
@@ -53,119 +59,191 @@ class Suspect(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Classifier:
-    network: Network
+    embedder: Embedder
+    is_auto: bool  # or else the network's own head decides
     examples: Examples = NO_EXAMPLES
-    stored_audit: Audit | None = None
+    declared: tuple[Any, ...] = ()  # classes that count with or without examples
+    names: Names = dataclasses.field(default_factory=Names)
+    seen: frozenset[str] = frozenset()  # the digests of the photos that it was fine-tuned on
+    stored: tuple[Linear | None, Audit] | None = None  # what a file holds of the fit
 
-    def plus(self, sources: Sequence[Source], labels: Sequence[Label]) -> "Classifier":
-        examples = self.examples.plus(self.network, sources, labels)
-        grown = len(examples.labels) > len(self.examples.labels)
-        return Classifier(self.network, examples) if grown else self
+    @property
+    def network(self) -> Network:
+        return self.embedder.network
+
+    @property
+    def head_name(self) -> str:
+        return AUTO if self.is_auto else self.network.settings.head.name
 
     @functools.cached_property
+    def classes(self) -> list[Any]:
+        return sorted({*self.examples.classes, *self.declared})
+
+    def changed(self, **fields: Any) -> "Classifier":
+        return dataclasses.replace(self, stored=None, **fields)
+
+    def plus(
+        self, sources: Sequence[Source], labels: Sequence[Label], classes: Iterable[Label] = ()
+    ) -> tuple["Classifier", Changes]:
+        """With more examples, and with `classes` that need none. `named` should follow."""
+        declared = tuple(dict.fromkeys((*self.declared, *classes)))
+        check_classes([*self.classes, *labels, *declared])
+        examples, changes = self.examples.plus(self.embedder, sources, labels)
+        return self.changed(examples=examples, declared=declared), changes
+
+    def minus(self, sources: Sequence[Source], classes: Sequence[Label] = ()) -> "Classifier":
+        """Without these photos, and without these whole classes."""
+        if others := [label for label in classes if label not in self.classes]:
+            raise UserError(f"There is no class {others[0]!r} to forget.")
+        rows = self.examples.find(self.embedder, sources)
+        rows += [row for row, label in enumerate(self.examples.labels) if label in classes]
+        declared = tuple(label for label in self.declared if label not in classes)
+        return self.changed(examples=self.examples.without(rows), declared=declared)
+
+    def named(self) -> tuple["Classifier", list[str]]:
+        """With vectors for its classes' names where it has a use for them, and any notes."""
+        if not self.classes:
+            raise UserError("That leaves no examples, and no classes.")
+        if len(self.classes) < 2 or not (self.is_auto or self._bare):
+            return self, []
+        try:
+            return self.changed(names=self.names.of(self.network, self.classes)), []
+        except UserError as error:
+            if not self.examples.labels:
+                raise
+            return self, [f"New classes' names are not used. {error}"]
+
+    @property
+    def hopeless(self) -> list[Any]:
+        """The classes that no photo can get: they have no examples, and names cannot stand in."""
+        return [] if self.names.vectors.keys() >= set(self.classes) else self._bare
+
+    def check_hope(self) -> None:
+        if not self.examples.labels and len(self.classes) < 2:
+            raise UserError("Without examples, give at least two classes.")
+        if self.hopeless:
+            nameless = [label for label in self.classes if label not in self.names.vectors]
+            cause = (
+                f"all classes need names in words, unlike {some(nameless, 3)}"
+                if names.text_source(self.network)
+                else "the model needs a text tower, as SigLIP has"
+            )
+            raise UserError(f"There are no examples of {some(self.hopeless)}. For that, {cause}.")
+
+    @functools.cached_property
+    def judge(self) -> Auto | ByHead | None:
+        """What decides among the classes that have examples, if there are several."""
+        linear, audit = self.stored or (None, None)
+        if len(self.examples.classes) < 2:
+            return None
+        if not self.is_auto:
+            return ByHead(self.network, self.examples, self._plain, audit)
+        stored = (linear, audit) if linear and audit else None
+        return Auto(self.examples, names.widths(self.network), self.names, self.seen, stored)
+
+    @property
     def audit(self) -> Audit:
-        return self.stored_audit or audit.audit(self._head, self._table, self.examples, self._plain)
+        return self.judge.audit if self.judge else Audit.of(self.examples.indices)
 
     @property
     def leave_one_out_accuracy(self) -> float:
-        """From 0 to 1; NaN if every class has a single example."""
-        tested = self.audit.guess >= 0
-        hits = (self.audit.guess == self.examples.indices)[tested]
+        """From 0 to 1; NaN if no example can be tested."""
+        hits = (self.audit.guess == self.examples.indices)[self.audit.guess >= 0]
         return float(hits.mean()) if len(hits) else np.nan
 
     @property
     def suspects(self) -> list[Suspect]:
         """The examples that look mislabelled, the most doubtful first."""
-        e, (guess, probability, *_) = self.examples, self.audit
+        e, (guess, probability, _) = self.examples, self.audit
         return [
             Suspect(e.names[row], e.labels[row], e.classes[guess[row]])
             for row in np.argsort(probability, kind="stable")
-            if probability[row] < audit.DOUBTFUL and guess[row] != e.indices[row]
+            if probability[row] < DOUBTFUL and guess[row] != e.indices[row]
         ]
 
-    def least_similarity(self, unknown: float) -> float:
-        """Below it a photo is unknown. `unknown` is the share of known photos that may be lost.
-
-        With single examples only, it is how similar the classes typically are to each other.
-        """
-        if not 0 <= unknown < 1:
-            raise UserError(f"unknown is a share from 0 to below 1, such as 0.05, not {unknown}.")
-        if not unknown:
-            return -np.inf
-        if (tested := self.audit.guess >= 0).any():
-            return float(np.quantile(self.audit.similarity[tested], unknown, method="weibull"))
-        return float(np.median(self.audit.similarity))
+    def threshold(self, unknown: float) -> float:
+        """The anomaly above which a photo is unknown. With one class there always is one."""
+        share = unknown or (USUAL_UNKNOWN if len(self.classes) == 1 else 0)
+        return self._novelty.threshold(share) if share else np.inf
 
     def classify(
-        self, sources: Sequence[Source], transductive: bool = False
+        self, sources: Sequence[Source], transductive: bool = False, anomaly: bool = False
     ) -> Iterator[Answer | UnreadableImage]:
         """An answer or an error for each photo, in order. Only transduction holds them all."""
-        self_training = transductive and not self._head.module.transductive
-        size = self._scorer.queries_per_call
-        ways = len(self.examples.classes)
-        if self._head.module.transductive and len(sources) < ways:
-            raise UserError(
-                f"{self.network.settings.head.name} shares the photos evenly among {ways:,} "
-                f"classes, and has only {len(sources):,}. Give it more at once, or choose another "
-                "head."
-            )
-        if transductive or self._head.module.transductive:
+        size = self.judge.photos_per_call if self.judge else 1
+        if by_head := self.network.model.head.transductive:
             size = len(sources)
-            scoring.check_transduction(self._table, ways, size, self_training)
-        with progress("classify", len(sources), "photo") as bar:
+        if by_head or transductive:
+            floats = math.prod(self.network.token_shape) + 8 * len(self.classes)
+            transduction.check_size(len(sources), 4 * floats)
+        found = self.embedder(sources, self.examples.levels, "classify")
+        alone = functools.partial(self.answers, anomaly=anomaly)
+        answers = (own for batch in batched(found, size) for own in _around_errors(alone, batch))
+        return _around_errors(self.together, list(answers)) if transductive else answers
 
-            def counted() -> Iterator[np.ndarray | UnreadableImage]:
-                images = read(self.network, sources, self.examples.levels)
-                for tokens in embed(self.network, images):
-                    bar.update()
-                    yield tokens
-
-            for batch in batched(counted(), size):
-                yield from around_errors(lambda x: self.answers(np.stack(x), self_training), batch)
-
-    def answers(self, query: np.ndarray, self_training: bool = False) -> list[Answer]:
-        """An answer for each query, from its tokens [Q, P, C]."""
-        logits, extras = self._scorer(query, self_training)
-        query = unadapted(self.network, query)
-        _, ways, shots = self._scorer.rows.shape
-        shots += self_training * ROUNDS[-1] * len(query) / ways
-        scale = self.audit.sharpness * audit.usual_scale(self._head.module, shots)
-        if len(self.examples.labels) == ways:
-            scale = scale * audit.borrowed_scale(self._head.module, self._reference, query, logits)
-        probabilities = np.exp(audit.log_softmax(scale * logits))
-        answers = []
-        for i, vector in enumerate(unit_vectors(query)):
-            similarity = self._plain.vectors @ vector
+    def answers(self, photos: Sequence[Photo], anomaly: bool = False) -> list[Answer]:
+        e, answers = self._plain, []
+        vectors = unit_vectors(unadapted(self.network, np.stack([x.tokens for x in photos])))
+        logits, extras = self.judge(photos) if self.judge else (np.zeros((len(photos), 1)), {})
+        probabilities = self._among_all(softmax(logits), vectors)
+        for i, (photo, vector) in enumerate(zip(photos, vectors, strict=True)):
+            similarity, score = e.vectors.reshape(-1, len(vector)) @ vector, -np.inf
             nearest = np.argsort(-similarity)[:NEAREST].copy()
             own = {name: values[i] for name, values in extras.items()}
-            answers.append(Answer(probabilities[i], nearest, similarity[nearest], own))
+            if is_example := photo.digest in e.label_of:  # a person's label holds
+                probabilities[i] = [label == e.label_of[photo.digest] for label in self.classes]
+            if anomaly:
+                score, own[ANOMALY] = self._novelty(similarity, photo.patches)
+            near = nearest, similarity[nearest]
+            answers.append(Answer(probabilities[i], vector, *near, is_example, score, own))
         return answers
 
-    @functools.cached_property
-    def _table(self) -> Array:
-        return jax.device_put(self.examples.tokens)
+    def together(self, answers: Sequence[Answer]) -> list[Answer]:
+        """The answers, once the photos have informed each other."""
+        if self.network.model.head.transductive or len(answers) < 2:
+            return list(answers)
+        e, vectors = self._plain, np.stack([answer.vector for answer in answers])
+        refined = transduction.refined(
+            np.stack([answer.probabilities for answer in answers]),
+            vectors,
+            e.vectors.reshape(-1, vectors.shape[1]),
+            np.searchsorted(self.classes, e.labels),
+            1 - patches.same_scene(e),
+        )
+        pairs = zip(answers, refined, strict=True)
+        return [x if x.is_example else x._replace(probabilities=own) for x, own in pairs]
+
+    def _among_all(self, probabilities: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """A class without examples gets what the names give it, and the others share the rest."""
+        if not self._bare:
+            return probabilities
+        bare, every = np.isin(self.classes, self._bare), np.zeros((len(vectors), len(self.classes)))
+        if not self.hopeless:
+            every[:, bare] = softmax(self.names.logits(vectors, self.classes))[:, bare]
+        every[:, ~bare] = (1 - every.sum(1, keepdims=True)).clip(min=0) * probabilities
+        return every
 
     @functools.cached_property
-    def _scorer(self) -> scoring.Scorer:
-        rounds = scoring.rounds(self.examples.members, self.examples.tokens.shape[1])
-        return scoring.Scorer(self._head, self._table, rounds)
+    def _bare(self) -> list[Any]:
+        return sorted(set(self.declared) - set(self.examples.classes))
 
     @functools.cached_property
-    def _reference(self) -> scoring.Scorer:
-        table = self._table if self._plain is self.examples else jax.device_put(self._plain.tokens)
-        return scoring.Scorer(audit.REFERENCE, table, self._scorer.rows)
+    def _novelty(self) -> Novelty:
+        return Novelty(self._plain)
 
     @functools.cached_property
     def _plain(self) -> Examples:
         """The examples as the whole backbone sees them, whatever the head."""
-        tokens = unadapted(self.network, self.examples.tokens)
-        same = tokens is self.examples.tokens
-        return self.examples if same else dataclasses.replace(self.examples, tokens=tokens)
+        tokens = self.examples.tokens
+        if not len(tokens) or (whole := unadapted(self.network, tokens)) is tokens:
+            return self.examples
+        return dataclasses.replace(self.examples, tokens=whole)
 
-    @functools.cached_property
-    def _head(self) -> Bound:
-        head, variables = self.network.head
-        if isinstance(head, CentredHead):  # the examples stand in for the training classes
-            means = [self.examples.tokens[rows].mean((0, 1)) for rows in self.examples.members]
-            variables = variables | {"training": {"mean": np.mean(means, 0)}}
-        return Bound(head, jax.device_put(variables))
+
+def _around_errors(
+    function: Callable[[list[Any]], Iterable[Answer]], items: Sequence[Any]
+) -> Iterator[Answer | UnreadableImage]:
+    """Apply `function` to the readable items, and keep the errors in their places."""
+    good = [item for item in items if not isinstance(item, UnreadableImage)]
+    results = iter(function(good) if good else ())
+    return (item if isinstance(item, UnreadableImage) else next(results) for item in items)

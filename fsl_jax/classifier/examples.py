@@ -1,122 +1,81 @@
-"""Photos -> tokens, and the labelled ones as a table that can grow."""
+"""The labelled photos, as a table that can grow and shrink."""
 
+import collections
 import dataclasses
 import functools
-import hashlib
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fsl_jax.data.readers.images import Source, UnreadableImage, levels_of, read_images
+from fsl_jax.classifier.embedding import Embedder, Photo
+from fsl_jax.data.readers.images import Source, UnreadableImage, levels_of
 from fsl_jax.data.readers.levels import Levels, Range
 from fsl_jax.errors import UserError, some
-from fsl_jax.evaluation import inference
-from fsl_jax.learners.base import Learner
-from fsl_jax.model.network import Network
-from fsl_jax.ops.resample import enlarge
-from fsl_jax.runtime import precision
-from fsl_jax.runtime.console import progress
-from fsl_jax.types import Variables
 
 MOST_CLASSES = 5000
 MOST_BYTES = 4e9  # of the examples' tokens
+MOST_PATCH_BYTES = 1e9  # past this none are kept: so many examples do well without
+NO_PATCHES = np.empty((0, 0), np.int8)
 
 Label = str | int | float
-T = TypeVar("T")
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, size)), [])
+class Example(NamedTuple):
+    label: Any
+    name: str  # its absolute path, or for another image its place among those given
+    photo: Photo
 
 
-def padded(rows: Sequence[np.ndarray] | np.ndarray, size: int) -> np.ndarray:
-    """Every call gets one shape, so that none after the first compiles."""
-    return np.take(rows, np.arange(size), 0, mode="clip")
+class Changes(NamedTuple):
+    """What became of the photos that were given and made no new example."""
 
+    repeated: int
+    relabelled: int
+    contested: list[str]  # the names of those that were given several labels at once
 
-def around_errors(
-    function: Callable[[list[np.ndarray]], Iterable[T]], batch: list[np.ndarray | UnreadableImage]
-) -> Iterator[T | UnreadableImage]:
-    """Apply `function` to a batch's readable items, and keep the errors in their places."""
-    good = [item for item in batch if isinstance(item, np.ndarray)]
-    return in_places(function(good) if good else (), batch)
-
-
-def in_places(
-    results: Iterable[T], batch: list[np.ndarray | UnreadableImage]
-) -> Iterator[T | UnreadableImage]:
-    """The batch, with each readable item replaced by the next of the `results`."""
-    remaining = iter(results)
-    return (next(remaining) if isinstance(item, np.ndarray) else item for item in batch)
-
-
-def read(
-    network: Network, sources: Iterable[Source], levels: Levels | None = None
-) -> Iterator[np.ndarray | UnreadableImage]:
-    """Published weights get small photos at their own size, for `embed` to enlarge."""
-    return read_images(sources, network.image_size, not network.model.encoder.enlarges, levels)
-
-
-def _pixels(image: np.ndarray, size: int) -> np.ndarray:
-    """The image at `size`, as floats: rounding it to bytes adds a texture that DINOv2 sees."""
-    return image.astype(np.float32) if image.shape[:2] == (size, size) else enlarge(image, size)
-
-
-def embed(
-    network: Network, images: Iterable[np.ndarray | UnreadableImage]
-) -> Iterator[np.ndarray | UnreadableImage]:
-    """Each image's tokens [P, C], a batch at a time."""
-    size = inference.images_per_call(network.model.encoder) * jax.device_count()
-
-    blank = np.zeros((network.image_size, network.image_size, 3), np.float32)
-
-    def filled(batch: list[np.ndarray | UnreadableImage]) -> tuple[Any, np.ndarray, np.ndarray]:
-        pixels = [_pixels(x, network.image_size) for x in batch if isinstance(x, np.ndarray)]
-        return batch, padded(pixels or [blank], size), np.arange(size, dtype=np.int32)
-
-    batches = map(filled, batched(images, size))
-    for batch, (tokens,) in inference.embed_batches(network.encoder, [None], batches):
-        yield from in_places(tokens, batch)
-
-
-def unadapted(network: Network, tokens: np.ndarray) -> np.ndarray:
-    """The tokens [B, P, C] of the whole backbone. A learner's own are from halfway through it."""
-    head, variables = network.head
-    if not isinstance(head, Learner):
-        return tokens
-    size = inference.images_per_call(network.model.encoder)
-    parts = [_finished(head, variables, padded(part, size)) for part in batched(tokens, size)]
-    return np.concatenate(parts)[: len(tokens)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-@precision.exact
-def _finished(head: Learner, variables: Variables, tokens: np.ndarray) -> Any:
-    return head.apply(variables, tokens, method="unadapted")
+    def notes(self) -> list[str]:
+        note = f"Pictures with two labels at once are left out: {some(self.contested)}."
+        return [note] * bool(self.contested)
 
 
 def unit_vectors(tokens: np.ndarray) -> np.ndarray:
     """[B, P, C] -> [B, C]. Their dot products say how alike two photos are, whatever the head."""
-    vectors = tokens.mean(1)
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-6)
+    return unit(tokens.mean(1))
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-6)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
     """Sorted by label and then by a hash of the pixels, so their given order changes nothing."""
 
-    tokens: np.ndarray  # [M, P, C], before the head's `prepare`
+    tokens: np.ndarray  # [M, P, C]
+    patches: np.ndarray  # [M, G * G, D]
     labels: list[Any]
     digests: list[str]
-    names: list[str]  # absolute paths, or for other images their place among those given
+    names: list[str]
     ranges: dict[str, Range]  # black and white in those of more than 8 bits
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], ranges: Mapping[str, Range] = {}) -> "Examples":
+        if not (rows := sorted(examples, key=lambda row: (row.label, row.photo.digest))):
+            return NO_EXAMPLES
+        labels, names, photos = map(list, zip(*rows, strict=True))
+        digests, tokens, patches = map(list, zip(*photos, strict=True))
+        if not all(own.size for own in patches) or len(rows) * patches[0].size > MOST_PATCH_BYTES:
+            patches = [NO_PATCHES] * len(rows)
+        return cls(np.stack(tokens), np.stack(patches), labels, digests, names, dict(ranges))
+
+    @property
+    def rows(self) -> list[Example]:
+        photos = map(Photo, self.digests, self.tokens, self.patches)
+        return list(map(Example, self.labels, self.names, photos))
 
     @property
     def levels(self) -> Levels:
@@ -141,44 +100,74 @@ class Examples:
     def vectors(self) -> np.ndarray:
         return unit_vectors(self.tokens)
 
+    @functools.cached_property
+    def label_of(self) -> dict[str, Any]:
+        """By the photo's digest. A file of format 1 may give a photo two labels, and then none."""
+        counts, pairs = (
+            collections.Counter(self.digests),
+            zip(self.digests, self.labels, strict=True),
+        )
+        return {digest: label for digest, label in pairs if counts[digest] == 1}
+
+    def spread(self, count: int) -> np.ndarray:
+        """Up to `count` rows: the first of every class, then the second, and so on."""
+        ranks = np.concatenate([np.arange(len(rows)) for rows in self.members])
+        return np.sort(np.lexsort((np.array(self.digests), ranks))[:count])
+
     def plus(
-        self, network: Network, sources: Sequence[Source], labels: Sequence[Label]
-    ) -> "Examples":
-        """These examples and new ones. A picture that its class already has is skipped."""
-        _check_labels([*self.classes, *labels], len(labels), len(sources))
-        known, fresh = set(zip(self.labels, self.digests, strict=True)), []
-        faults: list[str] = []
+        self, embedder: Embedder, sources: Sequence[Source], labels: Sequence[Label]
+    ) -> tuple["Examples", Changes]:
+        """These examples and new ones. A photo has one label, and a later one replaces it."""
+        if len(labels) != len(sources):
+            raise UserError(
+                f"There are {len(sources):,} images and {len(labels):,} labels. Give one for each."
+            )
+        check_classes([*self.classes, *labels])
+        _check_size(len(sources), embedder.network.token_shape)
         levels = levels_of(lambda: sources, self.ranges)
-
-        def new_images(bar: Any) -> Iterator[np.ndarray]:
-            for place, (source, image) in enumerate(
-                zip(sources, read(network, sources, levels), strict=True)
-            ):
-                bar.update()
-                name = name_of(source, place)
-                if isinstance(image, UnreadableImage):
-                    faults.append(f"{name} {image.reason}")
-                    continue
-                key = (labels[place], hashlib.sha256(image.tobytes()).hexdigest()[:24])
-                if not faults and key not in known:  # after a fault, only look for others
-                    known.add(key)
-                    fresh.append((*key, name))
-                    yield image
-
-        tokens = list(self.tokens)
-        with progress("examples", len(sources), "photo") as bar:
-            for own in embed(network, new_images(bar)):
-                tokens.append(own)
-                _check_size(max(len(tokens), len(sources)), np.shape(tokens[-1]))
+        old, given = self.rows, collections.defaultdict(list)
+        known = {row.photo.digest: row.photo for row in old}
+        faults: list[str] = []
+        for place, photo in enumerate(embedder(sources, levels, "examples", known, strict=True)):
+            name = name_of(sources[place], place)
+            if isinstance(photo, UnreadableImage):
+                faults.append(f"{name} {photo.reason}")
+            elif photo:
+                if place * photo.patches.size > MOST_PATCH_BYTES:
+                    photo = photo._replace(patches=NO_PATCHES)
+                given[photo.digest].append(Example(labels[place], name, photo))
         if faults:
             raise UserError(f"Remove or replace these examples: {some(faults, 50)}.")
-        rows = [*zip(self.labels, self.digests, self.names, strict=True), *fresh]
-        order = sorted(range(len(rows)), key=rows.__getitem__)
-        classes, digests, names = map(list, zip(*(rows[i] for i in order), strict=True))
-        return Examples(np.stack([tokens[i] for i in order]), classes, digests, names, levels.known)
+        new = {key: own[0] for key, own in given.items() if len({x.label for x in own}) == 1}
+        contested = [row.name for key, own in given.items() if key not in new for row in own]
+        relabelled = sum(self.label_of.get(key, row.label) != row.label for key, row in new.items())
+        rows = [*(row for row in old if row.photo.digest not in new), *new.values()]
+        _check_size(len(rows), embedder.network.token_shape)
+        repeated = len(sources) - len(new.keys() - known.keys()) - relabelled - len(contested)
+        return Examples.of(rows, levels.known), Changes(repeated, relabelled, contested)
+
+    def without(self, rows: Iterable[int]) -> "Examples":
+        gone = set(rows)
+        return Examples.of((row for i, row in enumerate(self.rows) if i not in gone), self.ranges)
+
+    def find(self, embedder: Embedder, sources: Sequence[Source]) -> list[int]:
+        """The rows of these photos. A path may be a folder, or a file that is gone."""
+        found, paths = [], [Path(name) for name in self.names]
+        for place, image in enumerate(embedder.read(sources, self.levels)):
+            name = name_of(sources[place], place)
+            digest = isinstance(image, np.ndarray) and embedder.digest_of(image)
+            rows = [row for row, own in enumerate(self.digests) if own == digest]
+            if not rows and (path := Path(name)).is_absolute():
+                rows = [row for row, own in enumerate(paths) if own.is_relative_to(path)]
+            if not rows:
+                raise UserError(f"{name} is not among the examples.")
+            found += rows
+        return found
 
 
-NO_EXAMPLES = Examples(np.empty((0, 0, 0), np.float32), [], [], [], {})
+NO_EXAMPLES = Examples(
+    np.empty((0, 1, 1), np.float32), np.empty((0, 0, 0), np.int8), [], [], [], {}
+)
 
 
 def name_of(source: Source, place: int) -> str:
@@ -187,15 +176,13 @@ def name_of(source: Source, place: int) -> str:
     return f"image {place}"
 
 
-def _check_labels(labels: Sequence[Label], given: int, images: int) -> None:
-    if given != images:
-        raise UserError(f"There are {images:,} images and {given:,} labels. Give one for each.")
+def check_classes(labels: Sequence[Label]) -> None:
     classes = set(labels)
     if len({isinstance(label, str) for label in classes}) > 1:
         raise UserError("Some labels are text and some are numbers. Use one kind.")
-    if not 2 <= len(classes) <= MOST_CLASSES:
+    if len(classes) > MOST_CLASSES:
         raise UserError(
-            f"A classifier needs from 2 to {MOST_CLASSES:,} classes, and these examples have "
+            f"A classifier takes up to {MOST_CLASSES:,} classes, and these are "
             f"{len(classes):,}: {some(sorted(classes), 3)}."
         )
 

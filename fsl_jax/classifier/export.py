@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fsl_jax.backbones import pretrained
-from fsl_jax.classifier import examples, storage
+from fsl_jax.classifier import storage
+from fsl_jax.classifier.embedding import Embedder
 from fsl_jax.config import checks, loading, recipes
 from fsl_jax.data import datasets
 from fsl_jax.data.readers import files, labelled, unused
@@ -18,7 +19,7 @@ from fsl_jax.data.settings import DATASETS, FEATURES
 from fsl_jax.errors import UserError, check_choice, some
 from fsl_jax.evaluation import inference
 from fsl_jax.model.network import Network
-from fsl_jax.runtime.console import progress, say
+from fsl_jax.runtime.console import say
 
 MARK = b"written by fsl-jax embed"  # the archive's comment, which saving it again drops
 OF_THE_SPLIT = ("split_seed", "resplit", "numbered_by_split")
@@ -94,14 +95,11 @@ def _of_files(network: Network, query: Path, overrides: Mapping[str, Any]) -> Ar
     sources = columns["paths"]
     _check_size(network, len(sources))
     features, faults = np.empty((len(sources), *network.token_shape), np.float32), {}
-    images = examples.read(network, sources, levels_of(lambda: sources))
-    with progress("embed", len(sources), "image") as bar:
-        for row, tokens in enumerate(examples.embed(network, images)):
-            bar.update()
-            if isinstance(tokens, UnreadableImage):
-                faults[row] = f"{sources[row]} {tokens.reason}"
-            else:
-                features[row] = tokens
+    for row, photo in enumerate(Embedder(network)(sources, levels_of(lambda: sources))):
+        if isinstance(photo, UnreadableImage):
+            faults[row] = f"{sources[row]} {photo.reason}"
+        else:
+            features[row] = photo.tokens
     if faults and (not config.data.skip_unreadable or len(faults) == len(sources)):
         raise UserError(
             f"{some(faults.values(), 50)}. Remove these, or set --config.data.skip_unreadable."

@@ -6,10 +6,22 @@ from fsl_jax.backbones import pretrained, torch_files
 from fsl_jax.config import loading
 from fsl_jax.config.defaults import defaults
 from fsl_jax.errors import UserError
-from fsl_jax.heads import Head
+from fsl_jax.heads import Head, find
+from fsl_jax.learners.base import Learner
 from fsl_jax.model.network import Network
 
 DEFAULT_HEAD = "ridge"
+
+
+def default_model(head: str | None) -> str:
+    """Heads that compare positions, or adapt the network, get the light one."""
+    kind = find(head or DEFAULT_HEAD)
+    by_vectors = kind.feature_kinds[0] == "vector" and not issubclass(kind, Learner)
+    return pretrained.PAIR if by_vectors else pretrained.DEFAULT
+
+
+def is_run(source: str) -> bool:
+    return "://" in source or Path(source, "checkpoints").expanduser().is_dir()
 
 
 def open_network(source: str, dataset: str = "", saved_by: str = "") -> Network:
@@ -17,7 +29,7 @@ def open_network(source: str, dataset: str = "", saved_by: str = "") -> Network:
 
     That file's code may prepare the images of one `dataset` unlike those of another.
     """
-    if "://" in source or Path(source, "checkpoints").expanduser().is_dir():
+    if is_run(source):
         from fsl_jax.workdir import Workdir  # Orbax is slow to import
 
         config, weights, about = Workdir(source).trained()

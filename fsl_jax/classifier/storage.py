@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,13 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fsl_jax.classifier import sources
 from fsl_jax.classifier.audit import Audit
-from fsl_jax.classifier.core import Classifier
+from fsl_jax.classifier.auto import Auto, Linear
+from fsl_jax.classifier.core import AUTO, Classifier
+from fsl_jax.classifier.embedding import Embedder
 from fsl_jax.classifier.examples import Examples
-from fsl_jax.classifier.sources import open_network
+from fsl_jax.classifier.names import Names
 from fsl_jax.config import loading
 from fsl_jax.data.readers.levels import WHOLE
 from fsl_jax.errors import UserError, naming, some
@@ -25,22 +28,38 @@ from fsl_jax.types import with_empty_parts
 FORMAT = 2
 TORCH_SUFFIXES = (".pth", ".pt", ".tar")
 KEY = "fsl_jax.classifier"  # in the file's metadata
+BEFORE: dict[str, Any] = {  # what format 1 does not state
+    "ranges": WHOLE,
+    "auto": False,
+    "closely": False,
+    "declared": (),
+    "named": (),
+    "channels": (0, 0),
+    "seen": (),
+}
 
 
 def open_classifier(
-    source: str | Path, head: str | None, options: Mapping[str, Any], dataset: str = ""
+    source: str | Path | None, head: str | None, options: Mapping[str, Any], dataset: str = ""
 ) -> Classifier:
-    """A saved classifier; or one with no examples yet, from anything `open_network` takes."""
-    options = {**options, "head.name": head} if head else options
+    """A saved classifier; or one with no examples yet, from anything `open_network` takes.
+
+    The head is `auto` unless a run, a file, `head` or an option under `head` gives another.
+    """
+    options = dict(options)
+    given = options.pop("head.name", None)
+    head, has_own = head or given, any(name.startswith("head.") for name in options)
+    if head == AUTO and has_own:
+        raise UserError(f"The head {AUTO} chooses its own options. Name another, such as ridge.")
+    if head:
+        options["head.name"] = sources.DEFAULT_HEAD if head == AUTO else head
+    source = os.fspath(source or sources.default_model(options.get("head.name")))
     path = Path(source).expanduser()
     if (is_torch := _is_checkpoint(path)) or not path.is_file():
-        given = {
-            name: value
-            for name, value in options.items()
-            if name == "backbone.saved_by" and is_torch
-        }
-        network = open_network(os.fspath(source), dataset, *given.values())
-        return Classifier(network.changed({k: v for k, v in options.items() if k not in given}))
+        saver = options.pop("backbone.saved_by", "") if is_torch else ""
+        network = sources.open_network(source, dataset, saver).changed(options)
+        is_auto = head == AUTO or not (head or has_own or sources.is_run(source))
+        return Classifier(Embedder(network, closely=is_auto), is_auto)
     saved = load(source)
     if not options:
         return saved
@@ -51,21 +70,31 @@ def open_classifier(
             f"The examples in {source} were embedded as other features than these options need. "
             "Make a new classifier from the photos."
         )
-    return Classifier(network, saved.examples)
+    is_auto = head == AUTO or (saved.is_auto and not (head or has_own))
+    return saved.changed(embedder=Embedder(network, saved.embedder.closely), is_auto=is_auto)
 
 
 def save(classifier: Classifier, path: str | Path) -> None:
-    path, examples = check_target(path), classifier.examples
+    path, examples, names = check_target(path), classifier.examples, classifier.names
     tree = {
         "weights": classifier.network.weights,
         "tokens": examples.tokens,
+        "patches": examples.patches,
+        "names": np.array(list(names.vectors.values()), np.float32),
         "audit": classifier.audit._asdict(),
+        "linear": classifier.judge.linear._asdict() if isinstance(classifier.judge, Auto) else {},
     }
     about = {
         "format": FORMAT,
         "config": classifier.network.config.to_dict(),
         "examples": [examples.labels, examples.digests, examples.names],
         "ranges": examples.ranges,
+        "auto": classifier.is_auto,
+        "closely": classifier.embedder.closely,
+        "declared": classifier.declared,
+        "named": list(names.vectors),
+        "channels": names.channels,
+        "seen": sorted(classifier.seen),
     }
     # safetensors writes an array's buffer as it lies, whatever its strides.
     tensors = {k: np.asarray(v, order="C") for k, v in flatten_dict(tree, sep="/").items()}
@@ -79,13 +108,20 @@ def load(path: str | Path) -> Classifier:
         raise UserError(f"{path} is not a saved classifier, or is damaged.")
     if about["format"] > FORMAT:
         raise UserError(f"{path} has format {about['format']}. Upgrade fsl_jax to read it.")
-    tree = unflatten_dict(safetensors.numpy.load_file(path), sep="/")
-    weights = with_empty_parts(tree.get("weights", {}))
-    labels, digests, names = about["examples"]
+    about, tree = BEFORE | about, unflatten_dict(safetensors.numpy.load_file(path), sep="/")
+    config = loading.from_stored(about["config"], about["format"])
+    network = Network(config, with_empty_parts(tree.get("weights", {})))
+    patches = tree.get("patches", np.empty((len(tree["tokens"]), 0, 0), np.int8))
+    vectors = dict(zip(about["named"], tree.get("names", ()), strict=True))
+    audit = Audit(*(tree["audit"][name] for name in Audit._fields))
     return Classifier(
-        Network(loading.from_stored(about["config"], about["format"]), weights),
-        Examples(tree["tokens"], labels, digests, names, about.get("ranges", WHOLE)),
-        Audit(**tree["audit"]),
+        Embedder(network, about["closely"]),
+        about["auto"],
+        Examples(tree["tokens"], patches, *about["examples"], about["ranges"]),  # type: ignore[call-arg]
+        tuple(about["declared"]),
+        Names(vectors, tuple(about["channels"])),
+        frozenset(about["seen"]),
+        (Linear(**tree["linear"]) if "linear" in tree else None, audit),
     )
 
 
@@ -96,10 +132,10 @@ def updating(path: Path) -> Iterator[None]:
         yield
 
 
-def check_keeps(path: Path, examples: Examples, folder: Path | None) -> None:
+def check_keeps(path: Path, examples: Examples, folders: Sequence[Path]) -> None:
     """Refuse to save over a classifier if that loses examples of it. Their photos may be gone.
 
-    Those that have been taken out of `folder` are meant to go, unless they were a whole class.
+    Those that have been taken out of `folders` are meant to go, unless they were a whole class.
     """
     if not (path.is_file() and (about := _about(path))):
         return
@@ -109,7 +145,8 @@ def check_keeps(path: Path, examples: Examples, folder: Path | None) -> None:
         for label, digest, name in zip(*about["examples"], strict=True)
         if kept.isdisjoint((digest, name))
         and not (
-            folder and label in examples.classes and Path(name).is_relative_to(folder.absolute())
+            label in examples.classes
+            and any(Path(name).is_relative_to(folder.absolute()) for folder in folders)
         )
     }
     if lost:

@@ -14,13 +14,13 @@ from fsl_jax.runtime import parallel
 
 def say(message: str = "") -> None:
     if parallel.is_leader():
-        with _reader_may_leave(sys.stdout):
+        with reader_may_leave(sys.stdout):
             tqdm.write(message)
             sys.stdout.flush()
 
 
 @contextlib.contextmanager
-def _reader_may_leave(stream: TextIO) -> Iterator[None]:
+def reader_may_leave(stream: TextIO) -> Iterator[None]:
     """As `| head` does. The work goes on, and still writes its files."""
     try:
         yield
@@ -33,7 +33,7 @@ class _LogLines(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if line := text.strip().removesuffix("\x1b[A"):  # a nested bar moves the cursor up
-            with _reader_may_leave(sys.stderr):
+            with reader_may_leave(sys.stderr):
                 print(line, file=sys.stderr, flush=True)
         return len(text)
 

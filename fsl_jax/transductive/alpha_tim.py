@@ -21,10 +21,10 @@ class AlphaTIM(TIM):
     def logits(self, prototypes: Array, vectors: Array) -> Array:
         return -self.scale / 2 * ops.squared_distance(prototypes, vectors)
 
-    def entropy(self, log_p: Array, support: Support) -> Array:
+    def entropy(self, log_p: Array, support: Support, tilt: Array | float = 0.0) -> Array:
         """Tsallis' entropy, which is Shannon's as alpha nears 1."""
         shots = support.mask.sum() / support.present.sum()
         alpha = jnp.interp(
             shots, jnp.array([1, 5]), jnp.array([self.alpha, self.alpha_from_5_shots])
         )
-        return (1 - jnp.exp(alpha * log_p).sum(0)) / (alpha - 1)
+        return (1 - jnp.exp(alpha * log_p + (1 - alpha) * tilt).sum(0)) / (alpha - 1)

@@ -1,7 +1,7 @@
 """PT-MAP (Hu et al., 2021): a power transform, then class means by optimal transport."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,7 +21,7 @@ class Powered(NamedTuple):
 
 
 class PTMAP(VectorHead):
-    """Gives every class an equal share of the queries."""
+    """Gives every class an equal share of the queries, unless a caller gives their `shares`."""
 
     transductive: ClassVar[bool] = True
 
@@ -41,7 +41,8 @@ class PTMAP(VectorHead):
         check_episode(state, powered)
         support, query = Support(state.tokens.vectors, state.mask), powered.vectors[:, 0]
         ways = len(support.tokens)
-        if len(query) < ways:
+        shares: Any = self.get_variable("queries", "shares")
+        if len(query) < ways and shares is None:
             raise UserError(
                 f"pt_map shares the queries evenly among {ways} classes, and has only "
                 f"{len(query)}. Give it more queries, or choose an inductive head."
@@ -49,12 +50,15 @@ class PTMAP(VectorHead):
         if self.centre:
             centre = ops.masked_mean(ops.prototypes(support), support.present, 0)
             tokens = ops.normalize(support.tokens - centre)
-            support, query = Support(tokens, support.mask), ops.normalize(query - query.mean(0))
+            # Where a class has most of the queries, their own mean is nearly that class's.
+            skew = 0 if shares is None else (shares - 1 / ways) @ ops.prototypes(support)
+            support = Support(tokens, support.mask)
+            query = ops.normalize(query - query.mean(0) + skew)
         shots = support.mask.sum((1, 2))[:, None]
-        logits = self._transport(ops.prototypes(support), shots, query)
+        logits = self._transport(ops.prototypes(support), shots, query, shares)
         return Scores(without_absent(logits, support.present), {})
 
-    def _transport(self, prototypes: Array, shots: Array, query: Array) -> Array:
+    def _transport(self, prototypes: Array, shots: Array, query: Array, shares: Any) -> Array:
         """A class mean is a mixture of the M prototypes and queries, and is held as its weights.
 
         Where M is below C, the loop therefore needs their Gram matrix alone.
@@ -63,10 +67,8 @@ class PTMAP(VectorHead):
         points = jnp.concatenate([prototypes, query])
         factors = [points @ points.T] if len(points) < points.shape[1] else [points, points.T]
         present = shots[:, 0] > 0
-        supply, demand = (
-            jnp.ones(queries),
-            jnp.where(present, queries / present.sum(), NEXT_TO_NOTHING),
-        )
+        shares = 1 / present.sum() if shares is None else shares
+        supply, demand = jnp.ones(queries), jnp.where(present, queries * shares, NEXT_TO_NOTHING)
         own = jnp.eye(ways, len(points))
 
         def assign(mixture: Array, bias: Array) -> tuple[Array, Array, Array]:

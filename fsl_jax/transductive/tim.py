@@ -36,9 +36,9 @@ class TIM(VectorHead):
         """[N, C] and unit vectors [B, C] -> [N, B]."""
         return self.scale * ops.normalize(prototypes) @ vectors.T
 
-    def entropy(self, log_p: Array, support: Support) -> Array:
-        """Of each column of log-probabilities [N, ...]."""
-        return -jnp.sum(jnp.exp(log_p) * log_p, 0)
+    def entropy(self, log_p: Array, support: Support, tilt: Array | float = 0.0) -> Array:
+        """Of each column of log-probabilities [N, ...]. It is highest at exp(tilt) / N."""
+        return -jnp.sum(jnp.exp(log_p) * (log_p - tilt), 0)
 
     def _moved_prototypes(self, support: Support, query: Array) -> Array:
         vectors, labels, _ = ops.examples(support)
@@ -46,6 +46,9 @@ class TIM(VectorHead):
         shares = (labels / jnp.maximum(labels.sum(0), 1)).T / present.sum()  # equal per class
         images, labelled = jnp.concatenate([vectors, query]), len(vectors)
         optimizer = optax.adam(self.learning_rate)
+        # A caller that has estimated the classes' shares of the queries [N] may give them.
+        expected: Any = self.get_variable("queries", "shares")
+        tilt = 0.0 if expected is None else jnp.log(len(expected) * expected)
 
         def loss(prototypes: Array) -> Array:
             logits = self.logits(prototypes, images)
@@ -54,7 +57,7 @@ class TIM(VectorHead):
             marginal = jnp.log(jnp.exp(log_q).mean(1) + 1e-12)
             return (
                 -self.support_weight * jnp.sum(shares * log_p[:, :labelled])
-                - self.marginal_weight * self.entropy(marginal, support)
+                - self.marginal_weight * self.entropy(marginal, support, tilt)
                 + self.conditional_weight * self.entropy(log_q, support).mean()
             )
 

@@ -1,4 +1,4 @@
-"""predictions.csv."""
+"""predictions.csv: writing it, and reading it back once a person has corrected it."""
 
 import contextlib
 import csv
@@ -6,18 +6,22 @@ import dataclasses
 import hashlib
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from fsl_jax.classifier import storage
-from fsl_jax.data.readers.cells import as_cell
-from fsl_jax.errors import UserError
+from fsl_jax.data.readers import cells, files
+from fsl_jax.data.readers.names import class_name, header_word
+from fsl_jax.errors import UserError, some
 from fsl_jax.runtime import caches
-from fsl_jax.runtime.console import say
+from fsl_jax.runtime.console import reader_may_leave, say
 
 COLUMNS = ("path", "label", "probability")
-START = ",".join(COLUMNS).encode()
-OWN_HEADER = re.compile(r"path(,((closest_|true_)?label|probability)(_\d+)?)+(,error)?")
+OWN_HEADER = re.compile(r"path(,((closest_|true_)?label|probability|anomaly)(_\d+)?)+(,error)?")
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ",", "": ","}
+STANDARD_OUTPUT, USUAL_NAME = Path("-"), "predictions.csv"
 UNKNOWN = "unknown"
 
 
@@ -30,6 +34,7 @@ class Prediction:
     unknown: bool = False
     truth: str = ""  # from its folder's name, if that is a class
     error: str = ""
+    anomaly: float | None = None
 
     @property
     def label(self) -> str:
@@ -40,18 +45,24 @@ class Prediction:
         return bool(self.truth and self.ranked and self.label != self.truth)
 
 
+def columns(top_k: int, unknown: bool, truth: bool) -> list[str]:
+    ranked = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
+    optional = ["closest_label", "anomaly"] * unknown + ["true_label"] * truth
+    return [*COLUMNS, *ranked, *optional, "error"]
+
+
 @contextlib.contextmanager
 def writer(
-    path: Path, top_k: int, unknown: bool, truth: bool, plain_ascii: bool
+    path: Path, columns: Sequence[str], plain_ascii: bool, output: TextIO
 ) -> Iterator[Callable[[Prediction], None]]:
     """Writes a row at a time. Excel needs a byte-order mark to read anything beyond ASCII."""
-    columns = [*COLUMNS]
-    columns += [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
-    columns += ["closest_label"] * unknown + ["true_label"] * truth + ["error"]
-    encoding = "utf-8" if plain_ascii else "utf-8-sig"
+    if path == STANDARD_OUTPUT:
+        yield _printer(columns, output)
+        return
+    encoding, separator = "utf-8" if plain_ascii else "utf-8-sig", SEPARATORS[path.suffix.lower()]
     with storage.replacing(path) as partial:
         with partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            rows = csv.DictWriter(file, columns, extrasaction="ignore")
+            rows = csv.DictWriter(file, columns, extrasaction="ignore", delimiter=separator)
             rows.writeheader()
             yield lambda prediction: rows.writerow(_cells(prediction))
         written = _digest(partial)
@@ -67,13 +78,45 @@ def writer(
         _record(path).write_text(written)
 
 
+def _printer(columns: Sequence[str], output: TextIO) -> Callable[[Prediction], None]:
+    def write(row: dict[str, str]) -> None:
+        with reader_may_leave(output):
+            rows.writerow({name: printable(text) for name, text in row.items()})
+            output.flush()
+
+    rows = csv.DictWriter(output, columns, extrasaction="ignore", lineterminator="\n")
+    write(dict(zip(columns, columns, strict=True)))
+    return lambda prediction: write(_cells(prediction))
+
+
+def printable(text: str) -> str:
+    """File names may hold what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def target(given: str) -> Path:
+    """The file that `--out` names, or `STANDARD_OUTPUT`."""
+    if given in ("-", "/dev/stdout"):
+        return STANDARD_OUTPUT
+    path = Path(given).expanduser()
+    return path / USUAL_NAME if given.endswith("/") or path.is_dir() else path
+
+
 def check_target(path: Path) -> None:
     """Refuse to replace a table that has been corrected or added to since it was written."""
-    storage.check_target(path, START)
+    if path == STANDARD_OUTPUT:
+        return
+    if not (separator := SEPARATORS.get(path.suffix.lower())):
+        raise UserError(
+            f"The predictions cannot be written as {path.suffix}. Give a name that ends in .csv or "
+            ".tsv, which spreadsheets open too."
+        )
+    storage.check_target(path, separator.join(COLUMNS).encode())
     if not (path.exists() and path.stat().st_size):
         return
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        added = not OWN_HEADER.fullmatch(file.readline().strip())
+        added = not OWN_HEADER.fullmatch(file.readline().strip().replace(separator, ","))
     if added or _recorded(path) not in ("", _digest(path)):
         raise UserError(
             f"{path} has been edited since it was written. Give another --out, or delete it first."
@@ -95,11 +138,50 @@ def _digest(path: Path) -> str:
 
 
 def _cells(prediction: Prediction) -> dict[str, str]:
-    cells = {"path": str(prediction.path), "true_label": prediction.truth}
+    row = {"path": str(prediction.path), "true_label": prediction.truth}
     for rank, (label, probability) in enumerate(prediction.ranked, 1):
         suffix = f"_{rank}" if rank > 1 else ""
-        cells |= {f"label{suffix}": label, f"probability{suffix}": f"{probability:.4f}"}
+        row |= {f"label{suffix}": label, f"probability{suffix}": f"{probability:.4f}"}
     if prediction.unknown:
-        cells |= {"closest_label": cells["label"], "label": UNKNOWN, "probability": ""}
-    cells["error"] = prediction.error
-    return {name: as_cell(text) for name, text in cells.items()}
+        row |= {"closest_label": row["label"], "label": UNKNOWN, "probability": ""}
+    if prediction.anomaly is not None:
+        row["anomaly"] = f"{prediction.anomaly:.4f}"
+    row["error"] = prediction.error
+    return {name: cells.as_cell(text) for name, text in row.items()}
+
+
+def read(path: Path) -> tuple[list[tuple[Path, str]], list[str]] | None:
+    """The photos and labels under the headers `path` and `label`, if there are such; and notes."""
+    if not (lines := cells.read(path, files.is_image)):
+        return None
+    header = [header_word(cell) for cell in lines[0][1]]
+    if not {"path", "label"} <= set(header):
+        return None
+    rows = [dict(zip(header, map(cells.from_cell, own), strict=False)) for _, own in lines[1:]]
+    labelled = [
+        (row.get("path", ""), class_name(" ".join(label.split())))
+        for row in rows
+        if (label := row.get("label"))
+        and not (label == UNKNOWN and "closestlabel" in header)
+        and not (row.get("error") and not row.get("probability"))
+    ]
+    paths = _located([name for name, _ in labelled], path)
+    notes = [f"In {path}, rows without a label are left out: {len(rows) - len(labelled):,}."]
+    pairs = [(photo, label) for photo, (_, label) in zip(paths, labelled, strict=True)]
+    return pairs, notes * (len(labelled) < len(rows))
+
+
+def _located(names: list[str], table: Path) -> list[Path]:
+    """Paths start from the table's folder, or from the current one, as those of `--query` did."""
+    names = [re.sub(r"\\u(dc[89a-f][\da-f])", lambda x: chr(int(x[1], 16)), name) for name in names]
+    starts = list(dict.fromkeys((table.parent.resolve(), Path.cwd().resolve())))
+    readings = [[start / Path(name).expanduser() for name in names] for start in starts]
+    missing = [[path for path in paths if not path.is_file()] for paths in readings]
+    whole = [paths for paths, gone in zip(readings, missing, strict=True) if not gone]
+    if not whole:
+        fewest = min(missing, key=len)
+        raise UserError(f"Examples in {table} are missing: {some(fewest, 3)}.")
+    for one, other in zip(whole[0], whole[-1], strict=True):
+        if not one.samefile(other):
+            raise UserError(f"{table} may mean {one} or {other}. Write its paths in full.")
+    return whole[0]

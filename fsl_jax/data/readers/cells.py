@@ -98,3 +98,8 @@ def as_cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")):
         return f"'{value}"
     return round(value, 4) if isinstance(value, float) else value
+
+
+def from_cell(text: str) -> str:
+    """The inverse of `as_cell`."""
+    return text[1:] if as_cell(text[1:]) == text and text else text

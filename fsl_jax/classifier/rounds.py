@@ -1,4 +1,4 @@
-"""Examples and queries -> logits, with no class favoured for having more examples.
+"""Any head's logits from examples and queries, with no class favoured for having more examples.
 
 Most heads lean towards a class with more: it has a cleaner prototype, or more patches to match.
 So each round gives the head as many examples of every class as the smallest class has. The rounds
@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from fsl_jax.classifier.examples import padded
-from fsl_jax.errors import UserError
+from fsl_jax.classifier.embedding import padded
 from fsl_jax.evaluation import inference
 from fsl_jax.heads.base import Head, State, prepared
 from fsl_jax.runtime import precision
@@ -25,7 +24,6 @@ MOST_TOKENS = 2**16  # in all rounds together, unless that leaves fewer rounds t
 MOST_QUERIES_PER_CALL = 64
 BYTES_PER_CALL = 2**25
 MOST_FITTED_BYTES = 2**30
-MOST_TRANSDUCTIVE_BYTES = 2e9
 
 Chunk = tuple[np.ndarray, dict[str, np.ndarray]]
 
@@ -59,28 +57,24 @@ class Scorer:
             per_query += 16 * ways * channels
         return int(np.clip(BYTES_PER_CALL // per_query, 1, MOST_QUERIES_PER_CALL))
 
-    def __call__(self, query: np.ndarray, self_training: bool = False) -> Chunk:
+    def __call__(self, query: np.ndarray) -> Chunk:
         """Tokens [Q, P, C] -> logits [Q, N], and what there is to draw of the first round."""
-        return jax.tree.map(
-            lambda *parts: np.concatenate(parts), *self.chunks(query, self_training)
-        )
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.chunks(query))
 
-    def chunks(self, query: np.ndarray, self_training: bool = False) -> Iterator[Chunk]:
+    def chunks(self, query: np.ndarray) -> Iterator[Chunk]:
         """The same, a few queries at a time."""
-        together = self_training or self.head.module.transductive
+        together = self.head.module.transductive
         size = len(query) if together else self.queries_per_call
         count = min(len(self.rows), ROUNDS_TO_SETTLE) if together else len(self.rows)
         for start in range(0, len(query), size):
             chunk = jax.device_put(padded(own := query[start : start + size], size))
-            each = (self._round(number, chunk, self_training) for number in range(count))
+            each = (self._round(number, chunk) for number in range(count))
             logits, extras = jax.device_get(next(each))
             logits = sum((np.asarray(scores.logits) for scores in each), logits)[: len(own)] / count
             inference.check_numbers(self.head.module, inference.are_numbers(logits))
             yield logits, {name: values[: len(own)] for name, values in extras.items()}
 
-    def _round(self, number: int, query: Array, self_training: bool) -> Scores:
-        if self_training:  # its support changes with the queries
-            return _self_train(*self.head, self.table, self.rows[number], query)
+    def _round(self, number: int, query: Array) -> Scores:
         if number < len(self._fitted):
             return _score(*self.head, self._fitted[number], query)
         fitted = _fit(*self.head, self.table, self.rows[number])
@@ -88,18 +82,6 @@ class Scorer:
         if (number + 1) * size <= MOST_FITTED_BYTES:
             self._fitted[number : number + 1] = [fitted]
         return _score(*self.head, fitted, query)
-
-
-def check_transduction(table: Array, ways: int, queries: int, self_training: bool) -> None:
-    """The queries are held together, and self-training gives each a slot in every class."""
-    _, positions, channels = table.shape
-    floats = ways * max(positions * channels, positions**2, ways) if self_training else ways
-    most = int(MOST_TRANSDUCTIVE_BYTES / 4 / (floats + positions * channels))
-    if queries > most:
-        raise UserError(
-            f"With {ways:,} classes, transduction takes up to {most:,} photos at once, not "
-            f"{queries:,}. Classify them in parts, or without transduction."
-        )
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -117,15 +99,6 @@ def _fit(head: Head, variables: Variables, table: Array, rows: Array) -> tuple[S
 def _score(head: Head, variables: Variables, fitted: tuple[State, Array], query: Array) -> Scores:
     query = head.bind(variables).prepare(query)
     return _to_draw(head, inference.score_fitted(Bound(head, variables), *fitted, query))
-
-
-@_compiled
-def _self_train(
-    head: Head, variables: Variables, table: Array, rows: Array, query: Array
-) -> Scores:
-    bound = head.bind(variables)
-    support, query = prepared(bound, Support.full(table[rows])), bound.prepare(query)
-    return _to_draw(head, inference.score(Bound(head, variables), support, query, True))
 
 
 def _to_draw(head: Head, scores: Scores) -> Scores:
