@@ -17,7 +17,7 @@ from fsl_jax.classifier.regression import blocks
 from fsl_jax.runtime.console import progress
 
 MOST_TUNING, LEAST_EACH = 600, 5  # examples that choose the settings, and of each class among them
-NAMES_TEMPERATURE = 1.5  # a text tower is too sure among classes that are alike
+NAMES_TEMPERATURE = 2.5  # a text tower is too sure among classes that are alike
 
 
 class Linear(NamedTuple):

@@ -22,7 +22,7 @@ def in_folder(folder: Path, labels: str = "") -> tuple[Labelled, list[str]]:
     if not listing or not any(listing.splits.values()):
         seen = [name for names in tree.files.values() for name in names]
         empty = some(name for name in seen if name.lower().endswith(files.TABLES))
-        if not (empty or labels) and list(tree.with_images) == [tree.root]:
+        if tree.own_images(tree.root) and not (labels or tree.holding_images(tree.root)):
             name = class_name(folder.resolve().name)
             return [(Path(file), name) for file in tree.images(tree.root)], files.count_unread(seen)
         unread = [f"No image has a class in {empty}. "] * bool(empty) + files.count_unread(seen)

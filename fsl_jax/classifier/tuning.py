@@ -19,7 +19,7 @@ FIRST_SHARES = {0.7: 0.85, 0.3: 0.15}  # of the first among joined networks
 PATCH_SHARES = (0.0, 0.15, 0.4)
 EVIDENCE = 0.5  # left-out examples share their fits, so each counts as less than one
 SCALES = 2.0 ** np.arange(2, 6.1, 0.5)  # at the best of which a setting is judged
-MOST_TRUST = 0.5
+MOST_TRUST = 0.7
 RIGHT_NAMES = 0.7  # the share of the photos that names guess, where they fit
 COUNT_POWER = 0.25
 
@@ -74,10 +74,14 @@ class Problem:
     @functools.cached_property
     def names_fit(self) -> float:
         """The chance that the names describe the classes, from how they guess the examples'."""
-        if not self.guesses:
+        if not (guesses := self.guesses):
             return 0.0
-        rows = blocks(len(self.labels))
-        own = np.concatenate([(self.guesses(part) * self.one_hot(part)).sum(1) for part in rows])
+
+        def of_own_class(rows: np.ndarray) -> np.ndarray:
+            sharpened = guesses(rows) ** 2  # they come softened
+            return (sharpened * self.one_hot(rows)).sum(1) / sharpened.sum(1)
+
+        own = np.concatenate([of_own_class(rows) for rows in blocks(len(self.labels))])
         ratios = RIGHT_NAMES * own * len(self.counts) + 1 - RIGHT_NAMES  # to guessing at random
         # Names that say nothing either way do not fit.
         evidence = np.log(ratios) @ np.minimum(self.weights, 1) - min(0.4 * len(own), 3)
