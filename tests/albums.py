@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fsl_jax.backbones import hub
+from fsl_jax.classifier.embedding import Embedder
 from fsl_jax.errors import UserError
 
+SIGLIP = "google/siglip2-base-patch16-224"
+OTHERS = (SIGLIP, "google/vit-base-patch16-224", "facebook/dinov2-with-registers-small")
+SENTENCES = ["This is a photo of a Zebra.", "crème brûlée"]
 SMALL = {"features.size": 28}
 TINY_DINOV2 = {
     "model_type": "dinov2",
@@ -43,6 +48,10 @@ def write_dinov2(folder):
         "encoder.layer.0.layer_scale1.lambda1": (32,),
         "encoder.layer.0.layer_scale2.lambda1": (32,),
     }
+    return _write_model(folder, TINY_DINOV2, shapes, layers)
+
+
+def _write_model(folder, config, shapes, layers):
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     rng = np.random.RandomState(0)  # its stream never changes
@@ -51,8 +60,52 @@ def write_dinov2(folder):
         for name, shape in shapes.items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(TINY_DINOV2))
+    (folder / "config.json").write_text(json.dumps(config))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_siglip(folder):
+    """Random weights of both towers, and a tokenizer that knows a few words."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["intermediate_size"] = 32
+    words = ["<pad>", "<unk>", "cat", "dog", "owl", "emu"]
+    config = {
+        "model_type": "siglip",
+        "vision_config": sizes | {"patch_size": 7, "image_size": 28},
+        "text_config": sizes | {"max_position_embeddings": 8, "vocab_size": len(words)},
+    }
+    mlp = {"mlp.fc1": (32, 16), "mlp.fc2": (16, 32)}
+    block = mlp | {f"self_attn.{name}_proj": (16, 16) for name in ("q", "k", "v", "out")}
+    block |= {"layer_norm1": (16,), "layer_norm2": (16,)}
+    head = mlp | {"attention.out_proj": (16, 16), "layernorm": (16,)}
+    layers = {
+        **{
+            f"{t}_model.encoder.layers.0.{k}": v
+            for t in ("vision", "text")
+            for k, v in block.items()
+        },
+        **{f"vision_model.head.{name}": shape for name, shape in head.items()},
+        "vision_model.embeddings.patch_embedding": (16, 3, 7, 7),
+        "vision_model.post_layernorm": (16,),
+        "text_model.final_layer_norm": (16,),
+        "text_model.head": (16, 16),
+    }
+    shapes = {
+        "vision_model.embeddings.position_embedding.weight": (16, 16),
+        "vision_model.head.probe": (1, 1, 16),
+        "vision_model.head.attention.in_proj_weight": (48, 16),
+        "vision_model.head.attention.in_proj_bias": (48,),
+        "text_model.embeddings.position_embedding.weight": (8, 16),
+        "text_model.embeddings.token_embedding.weight": (len(words), 16),
+        "logit_scale": (1,),
+        "logit_bias": (1,),
+    }
+    _write_model(folder, config, shapes, layers)
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
     return folder
 
 
@@ -83,6 +136,13 @@ def write_classes(folder, names, count, first=0, noise=20):
         for variant in range(first, first + count):
             Image.fromarray(photo(kind, variant, noise)).save(folder / name / f"{variant}.png")
     return folder
+
+
+def watching(monkeypatch):
+    """A list that gets the bytes of each picture that goes through a classifier's network."""
+    seen, pixels = [], Embedder.pixels
+    monkeypatch.setattr(Embedder, "pixels", lambda *a: seen.append(a[1].tobytes()) or pixels(*a))
+    return seen
 
 
 def probe(size):

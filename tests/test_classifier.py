@@ -1,20 +1,23 @@
+import io
 import pickle
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from albums import SMALL, photo, photos, write_dinov2
+from albums import SMALL, photo, photos, watching, write_classes, write_dinov2
+from clusters import clusters, probabilities
 from on_devices import compilations
 from PIL import Image
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
+from sklearn.neighbors import NearestCentroid
+from sklearn.pipeline import make_pipeline
 
 from fsl_jax import FewShotClassifier, heads
-from fsl_jax.classifier import audit, examples, scoring, storage
-from fsl_jax.classifier.core import Classifier
-from fsl_jax.classifier.examples import Examples
+from fsl_jax.classifier import calibration, examples, fine_tuning, rounds, storage, transduction
+from fsl_jax.classifier.embedding import Embedder
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import inference
 
@@ -35,20 +38,6 @@ def fitted(weights):
 @pytest.fixture(scope="module")
 def network(weights):
     return storage.open_classifier(weights, None, SMALL).network
-
-
-def clusters(network, counts, seed, spread=1.0, queries=200):
-    """A classifier over Gaussian classes, given as tokens; and queries with their labels."""
-    rng = np.random.default_rng(seed)
-    centres = rng.normal(size=(len(counts), 1, 32))
-    labels, truth = np.repeat(np.arange(len(counts)), counts), np.arange(queries) % len(counts)
-    tokens, query = (np.float32(rng.normal(centres[y], spread)) for y in (labels, truth))
-    names = [str(row) for row in range(len(labels))]
-    return Classifier(network, Examples(tokens, labels.tolist(), names, names, {})), query, truth
-
-
-def probabilities(classifier, query, **options):
-    return np.array([answer.probabilities for answer in classifier.answers(query, **options)])
 
 
 def test_it_follows_scikit_learns_conventions(fitted):
@@ -77,9 +66,9 @@ def test_a_photo_scores_the_same_in_any_form_and_any_company(fitted, tmp_path):
 
 def test_a_small_photo_is_embedded_as_in_evaluation(network):
     small = photo(0, 0)[:9, :9]
-    (ours,) = examples.embed(network, examples.read(network, [small]))
+    (ours,) = Embedder(network)([small])
     np.testing.assert_allclose(
-        ours, inference.embed(network.encoder, [None], small[None])[0][0], 0, 1e-4
+        ours.tokens, inference.embed(network.encoder, [None], small[None])[0][0], 0, 1e-4
     )
 
 
@@ -113,7 +102,12 @@ def test_every_head_that_needs_no_training_works_with_unequal_shots(weights, hea
         ({"head": "rigde"}, SUPPORT, "Did you mean ridge"),
         ({"options": {"train.steps": 1}}, SUPPORT, "has no effect"),
         ({"model": "./nowhere"}, SUPPORT, "There is no folder"),
-        ({}, photos([3]), "from 2 to 5,000 classes"),
+        ({"head": "auto", "options": {"head.penalty": 1}}, SUPPORT, "chooses its own"),
+        ({"fine_tune": True}, SUPPORT, "at least 8 examples"),
+        ({}, (*SUPPORT, ["a"]), "Use one kind"),
+        ({}, ([], [], ["cat", "dog"]), "needs a text tower"),
+        ({}, ([], []), "no examples"),
+        ({}, ([photo(0, 0)] * 5001, range(5001)), "up to 5,000 classes"),
         ({}, (SUPPORT[0], [0, 1]), "9 images and 2 labels"),
         ({}, ([photo(0, 0), "gone.jpg", np.full((9, 9), -1)], [0, 1, 1]), "gone.jpg .*image 2"),
     ],
@@ -128,7 +122,7 @@ def test_sizes_past_the_limits_are_refused(fitted, monkeypatch):
     with pytest.raises(UserError, match="the limit is 8 examples"):
         clone(fitted).fit(*SUPPORT)
     with pytest.raises(UserError, match="transduction takes up to"):
-        scoring.check_transduction(np.zeros((1, 1, 384)), 1000, 10_000, self_training=True)
+        transduction.check_size(10**6, 4 * 1152)
 
 
 def test_an_unreadable_query_is_named_and_the_others_are_classified(fitted):
@@ -155,16 +149,10 @@ def test_a_saved_classifier_stands_alone_and_grows_without_embedding_again(tmp_p
 
     loaded = FewShotClassifier.load(file)
     np.testing.assert_array_equal(loaded.predict_proba(images), part.predict_proba(images))
-    embedded, embed = set(), inference.embed_batches
-
-    def watched(encoder, heads, batches):
-        batches = list(batches)
-        embedded.update(np.uint8(image).tobytes() for _, batch, _ in batches for image in batch)
-        return embed(encoder, heads, batches)
-
-    monkeypatch.setattr(inference, "embed_batches", watched)
+    monkeypatch.setenv("FSL_JAX_EMBEDDINGS_GB", "0")
+    embedded = watching(monkeypatch)
     loaded.partial_fit(images[3:], labels[3:])
-    assert embedded == {image.tobytes() for image in images[5:]}
+    assert sorted(embedded) == sorted(image.tobytes() for image in images[5:])
     np.testing.assert_allclose(loaded.predict_proba(images), whole.predict_proba(images), atol=1e-5)
     grown = FewShotClassifier(file).partial_fit(images[5:], labels[5:])
     np.testing.assert_allclose(grown.predict_proba(images), whole.predict_proba(images), atol=1e-5)
@@ -206,8 +194,9 @@ def test_a_mislabelled_example_is_pointed_out(fitted):
     assert classifier.leave_one_out_accuracy_ == 17 / 18
 
 
-def test_leave_one_out_never_sees_the_example(network):
-    classifier = clusters(network, [30] * 4, seed=0, spread=1000)[0]
+@pytest.mark.parametrize("auto", [False, True])
+def test_leave_one_out_never_sees_the_example(network, auto):
+    classifier = clusters(network, [30] * 4, seed=0, spread=1000, auto=auto)[0]
     assert classifier.leave_one_out_accuracy < 0.4
     assert (classifier.audit.guess >= 0).all()
 
@@ -239,35 +228,50 @@ def test_with_single_examples_a_heads_scale_does_not_set_its_confidence(network)
         assert own == pytest.approx(confidence({}), abs=0.05)
 
 
-def test_a_head_that_shares_photos_among_classes_refuses_too_few(network):
-    classifier = clusters(network.changed({"head.name": "tim"}), [1] * 3, 0)[0]
-    with pytest.raises(UserError, match="has only 1"):
-        next(classifier.classify([photo(0, 0)]))
+@pytest.mark.parametrize("head", ["ridge", "tim", "pt_map", "alpha_tim"])
+def test_transduction_gains_on_even_classes_and_does_no_harm_on_skewed_ones(network, head):
+    def accuracies(shares):
+        found = []
+        for seed in range(6):
+            draw = {
+                "counts": [2] * 5,
+                "seed": seed,
+                "spread": 1.3,
+                "queries": 100,
+                "shares": shares,
+            }
+            classifier, query, truth = clusters(network, **draw)
+            alone = probabilities(classifier, query)
+            classifier = clusters(network.changed({"head.name": head}), **draw)[0]
+            together = probabilities(classifier, query, together=True)
+            found.append([np.mean(own.argmax(1) == truth) for own in (alone, together)])
+        return np.mean(found, 0)
+
+    for shares, gain in (([1] * 5, 0.02), ([16, 1, 1, 1, 1], -0.01), ([1, 0, 0, 0, 0], -0.01)):
+        alone, together = accuracies(shares)
+        assert together > alone + gain, shares
 
 
-def test_transduction_gains_on_one_shot(network, fitted):
-    draws = [clusters(network, [1] * 5, seed, queries=75) for seed in range(10)]
-    alone, together = (
-        np.mean([probabilities(c, q, self_training=on).argmax(1) == y for c, q, y in draws])
-        for on in (False, True)
-    )
-    assert together > alone + 0.03
+def test_the_estimator_is_transductive_on_request(fitted):
     transductive = clone(fitted).set_params(transductive=True).fit(*SUPPORT)
-    assert transductive.score(*QUERY) == 1
+    assert transductive.score(*QUERY) == transductive.score([QUERY[0][0]], [0]) == 1
     assert (transductive.predict_proba(QUERY[0]) != fitted.predict_proba(QUERY[0])).any()
 
 
-def test_a_thousand_classes(network):
-    classifier, query, truth = clusters(network, [1, 2] * 500, 0, spread=0.2, queries=3)
+@pytest.mark.parametrize("head", ["ridge", "auto"])
+def test_a_thousand_classes(network, head):
+    classifier, query, truth = clusters(network, [1, 2] * 500, 0, 0.2, 3, auto=head == "auto")
     np.testing.assert_array_equal(probabilities(classifier, query).argmax(1), truth)
     assert classifier.leave_one_out_accuracy > 0.99
 
 
 def test_an_audit_of_many_classes_holds_few_logits_and_finds_the_same(network, monkeypatch):
     whole = clusters(network, [5] * 60, 0, spread=1.5)[0].audit
-    sizes, log_softmax = [], audit.log_softmax
-    monkeypatch.setattr(audit, "MOST_LOGITS", 6000)
-    monkeypatch.setattr(audit, "log_softmax", lambda x: sizes.append(x.size) or log_softmax(x))
+    sizes, log_softmax = [], calibration.log_softmax
+    monkeypatch.setattr(calibration, "MOST_LOGITS", 6000)
+    monkeypatch.setattr(
+        calibration, "log_softmax", lambda x: sizes.append(x.size) or log_softmax(x)
+    )
     in_parts = clusters(network, [5] * 60, 0, spread=1.5)[0].audit
     assert max(sizes) <= 6000
     np.testing.assert_array_equal(in_parts.guess, whole.guess)
@@ -281,10 +285,86 @@ def test_a_table_of_one_column_is_its_images(fitted, tmp_path):
         fitted.predict(np.array([[str(path), "cat"]]))
 
 
+def test_folders_open_files_and_tensors_are_images_too(fitted, tmp_path):
+    folder = write_classes(tmp_path / "examples", ["a", "b", "c"], 2)
+    classifier, paths = clone(fitted).fit(folder), sorted(folder.glob("*/*"))
+    images = [photo(kind, 9) for kind in range(3)]
+    assert "".join(classifier.predict(folder)) == "aabbcc"
+    with paths[2].open("rb") as file:
+        for _ in range(2):
+            assert "".join(classifier.predict([file, io.BytesIO(paths[4].read_bytes())])) == "bc"
+        assert classifier.predict(file).tolist() == ["b"]
+    planar, expected = np.stack(images).transpose(0, 3, 1, 2), classifier.predict_proba(images)
+    np.testing.assert_array_equal(classifier.predict_proba(planar), expected)
+    tensor = pytest.importorskip("torch").tensor(planar / 255, requires_grad=True)
+    np.testing.assert_array_equal(classifier.predict_proba(tensor), expected)
+    assert classifier.predict(tensor[1]).tolist() == ["b"]
+
+
+def test_transform_needs_no_fit_and_serves_a_pipeline(fitted):
+    vectors = clone(fitted).transform(QUERY[0])
+    assert vectors.shape == (12, 32)
+    np.testing.assert_array_equal(fitted.transform(QUERY[0]), vectors)
+    assert make_pipeline(clone(fitted), NearestCentroid()).fit(*SUPPORT).score(*QUERY) == 1
+    with pytest.raises(UserError, match="gone"):
+        fitted.transform([QUERY[0][0], "gone.jpg"])
+
+
+def test_a_photo_has_one_label_which_holds_until_it_is_forgotten(fitted):
+    classifier, image = clone(fitted).fit(*SUPPORT), SUPPORT[0][0]
+    classifier.partial_fit([image], [2])
+    assert classifier._classifier.examples.labels == [0, 0, 1, 1, 1, 2, 2, 2, 2]
+    assert classifier.predict_proba([image]).tolist() == [[0, 0, 1]]
+    assert classifier.forget([image]).predict([image]).tolist() == [0]
+    with pytest.raises(UserError, match="not among the examples"):
+        classifier.forget([image])
+    with pytest.warns(UserWarning, match="two labels at once"):
+        classifier.partial_fit([image, image], [1, 2])
+    assert classifier.forget(classes=[1])._classifier.examples.labels == [0, 0, 2, 2, 2]
+    assert classifier.classes_.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("head", [None, "protonet"])
+def test_a_first_batch_may_be_of_one_class(fitted, head):
+    classifier, (images, labels) = clone(fitted).set_params(head=head), SUPPORT
+    classifier.partial_fit(images[3:4], labels[3:4], classes=np.arange(3))
+    assert classifier.predict_proba(QUERY[0][:1]).tolist() == [[0, 1, 0]]
+    assert classifier.partial_fit(images, labels).score(*QUERY) == 1
+
+
+def test_one_class_finds_a_flaw_and_says_where(fitted, tmp_path):
+    clone(fitted).fit(photos([12], noise=5)[0]).save(tmp_path / "good.fsl")
+    classifier, good = FewShotClassifier.load(tmp_path / "good.fsl"), photos([10], 100, 5)[0]
+    flawed = np.stack(good)
+    flawed[:, 7:14, 14:21] = photo(1, 0)[:7, :7]
+    assert classifier.anomaly(flawed).min() > classifier.anomaly(good).max()
+    assert set(classifier.predict(flawed)) == {"unknown"}
+    assert np.mean(classifier.predict(good) == "normal") > 0.7
+    (answer,) = classifier._classifier.classify(flawed[:1], anomaly=True)
+    assert divmod(answer.extras["anomaly"].argmax(), 4) == (1, 2)
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(60, True), (2, False)])
+def test_fine_tuning_is_kept_only_if_it_helps(fitted, monkeypatch, tmp_path, steps, kept):
+    """The classes differ by a faint stripe, under noise that the random network follows."""
+    monkeypatch.setattr(fine_tuning, "STEPS", steps)
+    monkeypatch.setattr(fine_tuning, "RATE", 0.02 * kept)
+    images, labels = np.array(photos([200], noise=60)[0]), np.arange(200) % 2
+    images[labels == 1, ::7, :, 0] //= 2
+    plain = clone(fitted).fit(images[:120], labels[:120])
+    tuned = clone(fitted).set_params(fine_tune=True).fit(images[:120], labels[:120])
+    assert ("is kept" in tuned.fine_tuning_) == kept
+    tuned.save(tmp_path / "tuned.fsl")
+    loaded = FewShotClassifier.load(tmp_path / "tuned.fsl")
+    gain = loaded.score(images[120:], labels[120:]) - plain.score(images[120:], labels[120:])
+    assert gain > 0.03 if kept else gain == 0
+    assert (loaded._classifier.audit.guess >= 0).sum() == (30 if kept else 120)
+
+
 def level_rounds(counts):
     """Each class's examples, and the rows that the rounds use of it."""
     members = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    rows = scoring.rounds(members)
+    rows = rounds.rounds(members)
     assert rows.shape[1:] == (len(counts), min(counts))
     assert all(len(set(own)) == min(counts) for own in rows.reshape(-1, min(counts)))
     pairs = zip(members, rows.swapaxes(0, 1), strict=True)
@@ -302,14 +382,18 @@ def test_past_their_limit_rounds_stay_level_and_repeat_no_example_of_a_large_cla
     *small, (own, used) = level_rounds([1] * 63 + [2000])
     assert all(used == own for own, used in small)
     assert used < own
-    assert len(used) == scoring.MOST_TOKENS // 64
+    assert len(used) == rounds.MOST_TOKENS // 64
 
 
 def test_the_last_example_of_a_large_class_counts(network):
     classifier, query, _ = clusters(network, [1, 100], 0)
     tokens = classifier.examples.tokens.copy()
     tokens[-1] *= -1
-    other = Classifier(network, replace(classifier.examples, tokens=tokens), classifier.audit)
+    other = replace(
+        classifier,
+        examples=replace(classifier.examples, tokens=tokens),
+        stored=(None, classifier.audit),
+    )
     assert np.abs(probabilities(other, query) - probabilities(classifier, query)).max() > 1e-3
 
 
@@ -317,8 +401,8 @@ def test_the_last_example_of_a_large_class_counts(network):
 def test_a_support_is_fitted_once_if_there_is_room(network, monkeypatch, room, fits):
     classifier, query, _ = clusters(network, [2, 6], 0)  # 3 rounds, and 4 calls for the queries
     assert classifier.audit
-    calls, fit = [], scoring._fit
-    monkeypatch.setattr(scoring, "MOST_FITTED_BYTES", room)
-    monkeypatch.setattr(scoring, "_fit", lambda *a: calls.append(a) or fit(*a))
+    calls, fit = [], rounds._fit
+    monkeypatch.setattr(rounds, "MOST_FITTED_BYTES", room)
+    monkeypatch.setattr(rounds, "_fit", lambda *a: calls.append(a) or fit(*a))
     np.testing.assert_array_equal(*(probabilities(classifier, query) for _ in range(2)))
     assert len(calls) == fits

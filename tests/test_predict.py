@@ -2,6 +2,7 @@ import csv
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from albums import SMALL, need_hub, photo, write_classes, write_dinov2
-from helpers import ROOT, flags
+from albums import SIGLIP, SMALL, need_hub, photo, write_classes, write_dinov2, write_siglip
+from helpers import ROOT, contents, flags
 from PIL import Image
 
 from fsl_jax.backbones import pretrained
 from fsl_jax.classifier import storage
-from fsl_jax.cli.predict import folders
+from fsl_jax.cli.predict import classifying
 from fsl_jax.main import main
 
 NAMES = ["cat", "dog", "owl"]
@@ -30,7 +31,8 @@ def home(tmp_path, monkeypatch):
 
 
 def predict(*args):
-    return main(["predict", "--model=weights", *flags(SMALL), "--support=examples", *args])
+    support = ["--support=examples"] * (not any(arg.startswith("--support") for arg in args))
+    return main(["predict", "--model=weights", *flags(SMALL), *support, *args])
 
 
 def table(path="predictions.csv"):
@@ -118,6 +120,147 @@ def test_an_edited_table_is_never_replaced(old, new, capsys):
     assert Path(kept).read_text() == edited
 
 
+def labels(file):
+    examples = storage.load(file).examples
+    pairs = zip(examples.names, examples.labels, strict=True)
+    return {os.path.relpath(name): label for name, label in pairs}
+
+
+@pytest.mark.parametrize(("separator", "encoding"), [(",", "utf-8"), (";", "utf-8-sig")])
+def test_a_corrected_table_gives_examples(separator, encoding, capsys):
+    write_classes(Path("examples"), NAMES, 10)
+    Path("photos/cat/100.png").rename("=1.png")
+    Path("photos/empty.png").touch()
+    Image.fromarray(photo(7, 0)).save("photos/stranger.png")
+    assert predict("--query", "photos", "=1.png", "--unknown=0.01", "--out=out/") == 0
+    rows = table("out/predictions.csv")
+    assert [row["label"] for row in rows[-3:]] == ["owl", "unknown", "cat"]
+    rows[-1]["label"] = " owl "
+    with Path("out/predictions.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([rows[0], *map(dict.values, rows)])
+    assert predict("--support=examples", "--support=out/predictions.csv", "--save=a.fsl") == 0
+    found = labels("a.fsl")
+    assert found["=1.png"] == "owl" and found["photos/dog/100.png"] == "dog"
+    assert not {"photos/stranger.png", "photos/empty.png"} & found.keys()
+    assert predict("--support=out/predictions.csv", "--query=photos", "--out=out") == 1
+    assert "would be replaced" in capsys.readouterr().err
+
+
+def test_any_table_of_labels_gives_examples_and_its_paths_are_not_guessed(capsys):
+    Path("examples/list.csv").write_text("file,species\ncat/0.png,a\ndog/0.png,b\n")
+    assert predict("--support=examples/list.csv", "--save=a.fsl") == 0
+    assert labels("a.fsl") == {"examples/cat/0.png": "a", "examples/dog/0.png": "b"}
+    Path("examples/own.csv").write_text("path,label\ncat/0.png,a\n")
+    write_classes(Path(), ["cat"], 1)
+    assert predict("--support=examples/own.csv", "--save=b.fsl") == 1
+    assert "may mean" in capsys.readouterr().err
+
+
+def test_a_moved_example_has_its_new_label_and_others_can_be_forgotten():
+    again = ["predict", "--model=a.fsl", "--save=a.fsl"]
+    assert predict("--save=a.fsl") == 0
+    Path("examples/cat/0.png").rename("examples/dog/moved.png")
+    assert main([*again, "--support=examples", "--query=examples/dog/moved.png"]) == 0
+    assert (table()[0]["label"], len(labels("a.fsl"))) == ("dog", 9)
+    Path("examples/cat/1.png").unlink()
+    assert main([*again, "--forget", "owl", "examples/cat/1.png", "examples/dog/moved.png"]) == 0
+    assert sorted(labels("a.fsl").values()) == ["cat", "dog", "dog", "dog"]
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_sorting_moves_and_replaces_nothing(link):
+    Path("labels.csv").write_text("path,label\nexamples/cat/0.png,../up\nexamples/dog/0.png,dog\n")
+    Path("photos/sorted/dog").mkdir(parents=True)
+    Path("photos/sorted/dog/100.png").write_bytes(b"another photo")
+    Path("photos/owl").rename("away")
+    before = contents(Path("photos"))
+    args = [
+        "--support=labels.csv",
+        "--query=photos",
+        "--sort-into=photos/sorted",
+        *["--link"] * link,
+    ]
+    assert predict(*args) == 0
+    after = contents(Path("photos"))
+    assert before.items() <= after.items()
+    new = sorted(str(path.relative_to("photos/sorted")) for path in after.keys() - before.keys())
+    assert new == ["__/up/100.png", "__/up/101.png", "dog/100 (2).png", "dog/101.png"]
+    assert Path("photos/sorted/dog/101.png").is_symlink() == link
+    assert Path("photos/sorted/dog/101.png").read_bytes() == before[Path("photos/dog/101.png")]
+    Path("photos/sorted/__/up/100.png").rename("photos/sorted/dog/corrected.png")
+    after = contents(Path("photos"))
+    assert predict(*args) == 0
+    assert contents(Path("photos")) == after and len(table()) == 4
+
+
+def test_the_table_goes_to_a_pipe_alone_or_has_tabs(capsys):
+    args = ["--query=photos/cat", "--query", "photos/dog", "photos/cat/100.png", "--next=2"]
+    assert predict(*args, "--out=-") == 0
+    out, err = capsys.readouterr()
+    assert [row["label"] for row in csv.DictReader(out.splitlines())] == ["cat"] * 2 + ["dog"] * 2
+    assert re.search(r"labelling next:\n(  photos/\S+\n){2}$", err)
+    assert predict(*args, "--out=a.tsv") == predict(*args, "--out=a.tsv") == 0
+    assert Path("a.tsv").read_text().replace("\t", ",") == out
+
+
+def test_one_class_gets_an_anomaly_and_a_heat_map():
+    write_classes(Path("examples"), NAMES, 12)
+    assert predict("--support=examples/cat", "--query=photos", "--gallery=g.html") == 0
+    assert [row["label"] for row in table()] == ["cat"] * 2 + ["unknown"] * 4
+    assert float(table()[0]["anomaly"]) < float(table()[2]["anomaly"])
+    assert sum(attrs.get("alt") == "heat map" for _, attrs in Page("g.html").tags) == 6
+
+
+def test_names_alone_classify_and_can_be_saved():
+    write_siglip(Path("siglip"))
+    args = ["predict", "--query=photos", "--top-k=2", "--gallery=g.html"]
+    assert main([*args, "--model=siglip", '--classes=cat, "dog, big"', "--save=a.fsl"]) == 0
+    first = table()
+    assert {first[0]["label"], first[0]["label_2"]} == {"cat", "dog, big"}
+    assert len({row["probability"] for row in first}) > 1
+    Path("siglip").rename("gone")
+    assert main([*args, "--model=a.fsl"]) == 0
+    assert table() == first
+
+
+def test_a_person_corrects_labels_in_a_browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    Path("photos/owl/101.png").rename(odd := 'photos/owl/é, "<b>".png')
+    assert predict("--query=photos", "--gallery=g.html", "--next=2") == 0
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=browser, args=["--disable-quic"]).new_page()
+        faults = []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: faults.append(message.text))
+        page.goto(Path("g.html").absolute().as_uri())
+        shown = page.locator(".photo:visible")
+        page.select_option("#kind", ".next")
+        assert shown.count() == 2
+        page.select_option("#kind", "")
+        page.select_option("#label", "cat")
+        first, second = (os.path.relpath(card.get_attribute("data-path")) for card in shown.all())
+        shown.first.click()
+        assert page.locator("dialog img").bounding_box()["width"] > 300
+        page.click("#suggestions button:has-text('dog')")
+        page.keyboard.press("/")
+        page.keyboard.type("=new\n")
+        page.keyboard.press("Escape")
+        page.select_option("#label", "")
+        page.fill("#search", "<B>")
+        shown.focus()
+        for key in ("2", "Delete", "1"):
+            page.keyboard.press(key)
+        with page.expect_download() as download:
+            page.click("#save")
+        download.value.save_as("corrections.csv")
+    assert not faults
+    assert "'=new" in Path("corrections.csv").read_text()
+    assert predict("--support=corrections.csv", "--save=a.fsl") == 0
+    assert labels("a.fsl") == {first: "dog", second: "=new", odd: "owl"}
+
+
 def test_the_files_are_written_when_nobody_reads_the_output(monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
@@ -156,7 +299,7 @@ def test_names_stay_text_in_the_table_and_the_gallery():
     assert labels["caf\\udce9.png"] == names[2]
     page = Page("g.html")
     assert all(name in page.text for name in (*names, "<script>.png"))
-    assert not [tag for tag, attrs in page.tags if tag == "script" or "onerror" in attrs]
+    assert [tag for tag, attrs in page.tags if tag == "script" or "onerror" in attrs] == ["script"]
     assert [attrs["src"][:5] for tag, attrs in page.tags if tag == "img"] == ["data:"] * 5
 
 
@@ -210,10 +353,22 @@ def test_a_finished_run_classifies_and_shows_its_attention(finished_run, method)
         (["--query=nowhere"], "There is no photo or folder"),
         (["--query=weights"], "holds no images"),
         (["--query=weights/config.json"], "No photo in"),
-        (["--query=photos", "--support=examples/cat"], "has no folders of images"),
+        (["--query=photos", "--support=weights"], "has no folders of images"),
+        (["--query=photos", "--support=predictions.csv", "--out=b.csv"], "are missing"),
+        (["--query=photos", "--support=photos/cat/100.png"], "no table that is read"),
+        (["--query=photos", "--out=x.xlsx"], "cannot be written as .xlsx"),
+        (["--query=photos", "--gallery=x.pdf"], "ends in .html"),
+        (["--query=photos", "--sort-into=examples"], "would pass for examples"),
+        (["--query=photos", "--sort-into=predictions.csv/x"], "no folder that can be written"),
+        (["--query=photos", "--link"], "needs --sort-into"),
+        (["--query=photos", "--classes=emu"], "needs a text tower"),
+        (["--query=photos", "--classes=Cat"], "one spelling"),
+        (["--query=photos", "--forget=emu"], "not among the examples"),
+        (["--query=photos", "--next=-1"], "From 0 to"),
+        (["--query=photos", "--fine-tune"], "at least 8 examples"),
         (["--query=photos", "--model=examples"], "has no config.json"),
         (["--query=photos", "--model=photos/cat/100.png"], "is not a saved classifier"),
-        (["--query=photos", "--out=photos/cat/100.png"], "is not such an output"),
+        (["--query=photos", "--out=photos/cat/100.png"], "cannot be written as"),
         (["--query=photos", "--gallery=weights/config.json"], "is not such an output"),
         (["--query=photos", "--save=predictions.csv"], "a file of their own"),
         (["--query=photos", "--top-k=0"], "at least 1"),
@@ -246,7 +401,7 @@ def test_a_failure_midway_leaves_the_earlier_table(monkeypatch):
     def full_disk(prediction):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(folders, "_in_words", full_disk)
+    monkeypatch.setattr(classifying, "_in_words", full_disk)
     assert predict("--query=photos") == 1
     assert table() == before
     assert not list(Path().glob(".*"))
@@ -258,15 +413,19 @@ def test_a_failure_midway_leaves_the_earlier_table(monkeypatch):
 def test_the_examples_in_the_docs_run(page, hub, capsys):
     if hub:
         need_hub(pretrained.DEFAULT)
+        need_hub(SIGLIP)
     else:
         Path(pretrained.DEFAULT).parent.mkdir()
         Path("weights").rename(pretrained.DEFAULT)  # a folder goes before a hub name
+        write_siglip(Path(SIGLIP))
     for path in Path("examples").glob("*/*.png"):
         Image.open(path).save(path.with_suffix(".jpg"), quality=100, subsampling=0)
         path.unlink()
     Image.fromarray(photo(1, 50)).save("photos/1.jpg", quality=100, subsampling=0)
     Image.fromarray(photo(1, 51)).save("photo.jpg")
     write_classes(Path("more"), NAMES, 1, first=60)
+    write_classes(Path(), ["good_parts"], 3)
+    Path("corrections.csv").write_text("path,label\nphoto.jpg,dog\n")
 
     text = (ROOT / page).read_text()
     commands = re.findall(r"^fsl-jax (predict .*)", text, re.MULTILINE)

@@ -6,10 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from albums import TINY_DINOV2, need_hub, photo, probe, write_dinov2
+from albums import (
+    OTHERS,
+    SENTENCES,
+    SIGLIP,
+    TINY_DINOV2,
+    need_hub,
+    photo,
+    probe,
+    write_dinov2,
+    write_siglip,
+)
 from helpers import ROOT, train_args
 
-from fsl_jax.backbones import pretrained
+from fsl_jax.backbones import pretrained, text
 from fsl_jax.errors import UserError
 from fsl_jax.main import main
 from fsl_jax.model.encoder import Encoder
@@ -41,8 +51,37 @@ def test_the_default_matches_transformers():
     np.testing.assert_allclose(dinov2_tokens(name, 224), EXPECTED[name], 0, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-def test_resnets_match_timm(name):
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_transformers_match_theirs(name):
+    need_hub(name)
+    backbone, variables = opened(name)
+    run = jax.jit(lambda variables, x: backbone.apply(variables, x, method="tokens"))
+    vector, patches = run(variables, probe(224))
+    np.testing.assert_allclose(np.vstack([vector, patches[0, -1, -2:]]), EXPECTED[name], 0, 1e-3)
+
+
+def test_siglips_text_tower_matches_transformers():
+    need_hub(SIGLIP)
+    np.testing.assert_allclose(
+        text.embed(SIGLIP, SENTENCES, jnp.float32), EXPECTED["text"], 0, 1e-3
+    )
+
+
+def test_joined_networks_each_get_their_own_pixels(tmp_path):
+    def vector(name):
+        backbone = pretrained.build(pretrained.architecture(name))
+        encode = jax.jit(Encoder(backbone, size=28).apply)
+        return np.ravel(encode(pretrained.encoder_variables(name, backbone), photo(0, 0)[None]))
+
+    names = [str(write(tmp_path / write.__name__)) for write in (write_siglip, write_dinov2)]
+    each = [own / np.linalg.norm(own) for own in map(vector, names)]
+    np.testing.assert_allclose(vector("+".join(names)), np.concatenate(each), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "microsoft/resnet-50"]
+)
+def test_resnets_match_timm_and_transformers(name):
     need_hub(name)
     backbone, variables = opened(name)
     features = jax.jit(backbone.apply)(variables, probe(84))

@@ -76,7 +76,9 @@ class Auto:
 
         problem = self._problem(rows, setting.shares(len(self.widths)))
         penalty, every = setting.penalty, calibration.stride(len(rows), ways)
-        trust, scale = problem.trust(penalty, rows[::every]), _usual_scale(ways, by_details)
+        trust, some = problem.trust(penalty, rows[::every]), rows[::every]
+        restraint = problem.restraint(problem.left_out(penalty, trust, some), some)
+        scale = _usual_scale(ways, by_details) * restraint
 
         def left_out(part: np.ndarray) -> np.ndarray:
             return scale * problem.left_out(penalty, trust, part)
@@ -87,7 +89,7 @@ class Auto:
             parts = (tested[block] for block in blocks(len(tested)))
             audit = Audit.of(labels, ((part, left_out(part)) for part in parts), sharpness)
         chosen = map(np.array, (problem.shares, penalty, trust))
-        gains = scale * problem.gains(problem.counts)
+        gains = scale * problem.gains(penalty)
         return Linear(*chosen, *problem.solve(penalty, trust), gains), audit  # type: ignore[call-arg]
 
     def _problem(self, rows: np.ndarray, shares: Sequence[float]) -> tuning.Problem:

@@ -34,6 +34,10 @@ class Regression:
         self.basis = x.T @ directions / np.sqrt(self.spectrum) if wide else directions  # [C, R]
         self.coordinates = (directions * np.sqrt(self.spectrum) if wide else x @ directions) / root
 
+    def freedom(self, penalty: float) -> float:
+        """From 0, where the fit averages over the examples, to 1, where it passes through each."""
+        return float((1 + np.sum(self.spectrum / (self.spectrum + penalty))) / len(self.weights))
+
     def moments(self, targets: Targets) -> Moments:
         mean, products = 0, 0
         for rows in blocks(len(self.weights)):

@@ -21,7 +21,8 @@ EVIDENCE = 0.5  # left-out examples share their fits, so each counts as less tha
 SCALES = 2.0 ** np.arange(2, 6.1, 0.5)  # at the best of which a setting is judged
 MOST_TRUST = 0.7
 RIGHT_NAMES = 0.7  # the share of the photos that names guess, where they fit
-COUNT_POWER = 0.25
+COUNT_POWER = 0.3
+RARE, LEAST_MISTAKES = 1 / 3, 0.1  # of the median class's examples; and of all answers
 
 
 class Setting(NamedTuple):
@@ -61,15 +62,35 @@ class Problem:
     def one_hot(self, rows: np.ndarray) -> np.ndarray:
         return (self.labels[rows, None] == np.arange(len(self.counts))).astype(np.float32)
 
-    def gains(self, counts: np.ndarray) -> np.ndarray:
-        """A class of few examples gets lower scores even so, which these factors make up for."""
-        return (self.counts.mean() / counts.clip(min=1)).astype(np.float32) ** COUNT_POWER
+    def gains(self, penalty: float) -> np.ndarray:
+        """Where the fit passes through each example, only these factors lift a small class."""
+        power = COUNT_POWER * self.regression.freedom(penalty)
+        return np.float32(self.counts.mean() / self.counts) ** np.float32(power)
 
     def left_out(self, penalty: float, trust: float, rows: np.ndarray) -> np.ndarray:
         """The scores [B, N] of these rows, each from a fit without it."""
         of_labels, of_names = self._misses(penalty, rows)
-        scores = (own := self.one_hot(rows)) - of_labels + trust * of_names
-        return (scores - 1 / len(self.counts)) * self.gains(self.counts - own)
+        own = self.one_hot(rows)
+        scores = (own - of_labels + trust * of_names - 1 / len(self.counts)) * self.gains(penalty)
+        # A new fit would give the rest of the row's class its weight, and a higher gain.
+        power = 1 - (1 - COUNT_POWER) * self.regression.freedom(penalty)
+        lift = np.float32((self.counts / (self.counts - 1).clip(min=1)) ** power)
+        return scores * (1 + own * (lift - 1))
+
+    def restraint(self, scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Factors [N] that keep a rare class from taking more than its share of the mistakes.
+
+        Its own few examples cannot show how far it reaches. The others' left-out `scores` do.
+        """
+        factors, rare = np.ones(len(self.counts)), self.counts <= RARE * np.median(self.counts)
+        scores, labels = (x[~rare[self.labels[rows]]] for x in (scores, self.labels[rows]))
+        if rare.any() and len(labels) > 1:
+            usual = np.where(rare, -np.inf, scores)
+            mistakes = max(np.mean(usual.argmax(1) != labels), LEAST_MISTAKES)
+            allowed = max(round(mistakes * len(labels) / len(rare)), 1)
+            ratios = scores[:, rare] / usual.max(1, keepdims=True).clip(min=1e-3)
+            factors[rare] = 1 / np.sort(ratios, 0)[-1 - allowed].clip(min=1)
+        return factors
 
     @functools.cached_property
     def names_fit(self) -> float:

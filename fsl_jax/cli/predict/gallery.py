@@ -125,7 +125,7 @@ def _heat(anomaly: np.ndarray, threshold: float) -> str:
     if not anomaly.size:
         return ""
     heat = ((anomaly - threshold + 2) / 4).clip(0, 1).reshape(round(len(anomaly) ** 0.5), -1)
-    colours = colormaps["autumn"](heat, alpha=0.7 * np.minimum(2 * heat, 1), bytes=True)
+    colours = colormaps["autumn"](heat, alpha=0.5 * np.minimum(2 * heat, 1), bytes=True)
     return page.data_uri(Image.fromarray(colours))
 
 
