@@ -18,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 from fsl_jax import FewShotClassifier, heads
 from fsl_jax.classifier import calibration, examples, fine_tuning, rounds, storage, transduction
 from fsl_jax.classifier.embedding import Embedder
+from fsl_jax.data.augment import Augment
 from fsl_jax.errors import UserError
 from fsl_jax.evaluation import inference
 
@@ -344,21 +345,22 @@ def test_one_class_finds_a_flaw_and_says_where(fitted, tmp_path):
     assert divmod(answer.extras["anomaly"].argmax(), 4) == (1, 2)
 
 
-@pytest.mark.parametrize(("steps", "kept"), [(60, True), (2, False)])
-def test_fine_tuning_is_kept_only_if_it_helps(fitted, monkeypatch, tmp_path, steps, kept):
-    """The classes differ by a faint stripe, under noise that the random network follows."""
-    monkeypatch.setattr(fine_tuning, "STEPS", steps)
-    monkeypatch.setattr(fine_tuning, "RATE", 0.02 * kept)
-    images, labels = np.array(photos([200], noise=60)[0]), np.arange(200) % 2
-    images[labels == 1, ::7, :, 0] //= 2
-    plain = clone(fitted).fit(images[:120], labels[:120])
-    tuned = clone(fitted).set_params(fine_tune=True).fit(images[:120], labels[:120])
+@pytest.mark.parametrize("kept", [True, False])
+def test_fine_tuning_is_kept_only_if_it_helps(fitted, monkeypatch, tmp_path, kept):
+    """Each class is 50 patterns, which are too many for a linear classifier on this network."""
+    monkeypatch.setattr(fine_tuning, "STEPS", 400 if kept else 20)
+    monkeypatch.setattr(fine_tuning, "RATE", 0.01 * kept)
+    monkeypatch.setattr(fine_tuning, "AUGMENT", Augment())
+    (images, labels), (query, truth) = photos([4] * 100, 0, 5), photos([1] * 100, 9, 5)
+    labels, truth = labels % 2, truth % 2
+    plain = clone(fitted).fit(images, labels)
+    tuned = clone(fitted).set_params(fine_tune=True).fit(images, labels)
     assert ("is kept" in tuned.fine_tuning_) == kept
     tuned.save(tmp_path / "tuned.fsl")
     loaded = FewShotClassifier.load(tmp_path / "tuned.fsl")
-    gain = loaded.score(images[120:], labels[120:]) - plain.score(images[120:], labels[120:])
+    gain = loaded.score(query, truth) - plain.score(query, truth)
     assert gain > 0.03 if kept else gain == 0
-    assert (loaded._classifier.audit.guess >= 0).sum() == (30 if kept else 120)
+    assert (loaded._classifier.audit.guess >= 0).sum() == (100 if kept else 400)
 
 
 def level_rounds(counts):

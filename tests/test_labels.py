@@ -94,8 +94,9 @@ def pooled(dataset):
 
 
 def examples(root, labels=""):
-    classes, _ = inputs.support(root, labels)
-    return {name: sorted(read_image(p, 8).tobytes() for p in own) for name, own in classes.items()}
+    pairs, _ = inputs.support(root, labels)
+    pixels = sorted((name, read_image(path, 8).tobytes()) for path, name in pairs)
+    return {name: [own for label, own in pixels if label == name] for name, _ in pixels}
 
 
 def advised(error):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsl_jax.data.readers import files, labelled, unused
 from fsl_jax.data.readers.listing import UNSPLIT, Tree, pool
-from fsl_jax.data.readers.names import class_name
+from fsl_jax.data.readers.names import MEANT_AS_LABELS, class_name
 from fsl_jax.errors import UserError, some
 
 LOOKED_FOR = f"These count, at any depth: {' '.join(files.EXTENSIONS)}."
@@ -22,7 +22,8 @@ def in_folder(folder: Path, labels: str = "") -> tuple[Labelled, list[str]]:
     if not listing or not any(listing.splits.values()):
         seen = [name for names in tree.files.values() for name in names]
         empty = some(name for name in seen if name.lower().endswith(files.TABLES))
-        if tree.own_images(tree.root) and not (labels or tree.holding_images(tree.root)):
+        is_flat = tree.own_images(tree.root) and not tree.holding_images(tree.root)
+        if is_flat and not (labels or MEANT_AS_LABELS.search(empty)):
             name = class_name(folder.resolve().name)
             return [(Path(file), name) for file in tree.images(tree.root)], files.count_unread(seen)
         unread = [f"No image has a class in {empty}. "] * bool(empty) + files.count_unread(seen)
