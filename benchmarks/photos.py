@@ -4,6 +4,7 @@ The process that calls `timings` never opens the device, so each of its children
 """
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,10 +20,11 @@ from workloads import Machine
 
 from fsl_jax import FewShotClassifier
 from fsl_jax.backbones import pretrained
+from fsl_jax.classifier import cache
 from fsl_jax.runtime import precision
 
 SIZES = {"640 x 480 JPEGs": (640, 480), "12-megapixel JPEGs": (4000, 3000)}
-PEER = "transformers tuned"
+PEER, PEER_CALL = "transformers tuned", "transformers_peer:files_to_features"
 LABELS = ["a", "a", "b", "b"]
 PEAK_MEMORY = """
 import sys; from fsl_jax.main import main
@@ -35,25 +37,23 @@ def timings(
     machine: Machine, quick: bool, alone: bool
 ) -> Iterator[tuple[str, Timing, Timing | None]]:
     """Each row's name, fsl_jax's timing, and the peer's if it has one."""
+    os.environ[cache.LIMIT] = "0"  # for the children, which would embed each photo only once
     with tempfile.TemporaryDirectory() as name:
         folder, saved = Path(name), Path(name, "saved.fsl")
-        model = pretrained.DEFAULT
+        models = {"DINOv2": pretrained.DEFAULT, "the default": pretrained.PAIR}
         if machine.tiny and not alone:
-            model = isolated("transformers_peer:tiny_model", folder / "model")
+            models = {"tiny": isolated("transformers_peer:tiny_model", folder / "model")}
         examples = [_write_photo(folder / f"{i}.jpg", (640, 480), i) for i in range(len(LABELS))]
-        isolated(_save_classifier, model, {}, examples, saved)
-
-        count = 2 if machine.tiny else 512 if machine.accelerator else 16 if quick else 48
-        for kind, size in list(SIZES.items())[: 1 if quick else None]:
-            paths = [_write_photo(folder / "query.jpg", size, 9)] * count
-            theirs = None
-            if not alone:
-                peer, expected = (
-                    "transformers_peer:files_to_features",
-                    isolated(_class_token, model),
-                )
-                theirs = isolated(peer, machine, model, expected, paths)
-            yield f"{count} photos, {kind}", isolated(_predict, saved, paths), theirs
+        count = 2 if machine.tiny else 512 if machine.accelerator else 16
+        for title, model in list(models.items())[: 1 if quick else None]:
+            isolated(_save_classifier, model, {}, examples, saved)
+            for kind, size in list(SIZES.items())[: 1 if quick else None]:
+                paths = [_write_photo(folder / f"q{i}.jpg", size, 9 + i) for i in range(count)]
+                theirs = None
+                if not alone:
+                    expected = [isolated(_class_token, part) for part in pretrained.sources(model)]
+                    theirs = isolated(PEER_CALL, machine, model, expected, paths)
+                yield f"{count} photos, {kind}, {title}", isolated(_predict, saved, paths), theirs
 
         each = [_from_shell(saved, examples[0]).median for _ in range(1 if machine.tiny else 4)]
         yield "one photo from the shell, saved classifier", Timing(each[1:] or each), None
@@ -63,10 +63,9 @@ def timings(
         # On a cheap network, since only the growth of memory matters.
         isolated(_save_classifier, "timm/resnet18.a1_in1k", {"features.size": 32}, examples, saved)
         (queries := folder / "queries").mkdir()
-        photo = _write_photo(folder / "small.jpg", (160, 120), 0)
         for count in (1000, 10_000):
             for number in range(len(list(queries.iterdir())), count):
-                (queries / f"{number}.jpg").hardlink_to(photo)
+                _write_photo(queries / f"{number}.jpg", (160, 120), number)
             yield f"{count:,} photos from the shell, 32 pixels", _from_shell(saved, queries), None
 
 

@@ -65,7 +65,7 @@ def load(name: str, model: str | None, head: str | None) -> Set:
         pairs = [(split.images[row], split.classes[split.labels[row]]) for row in rows]
         halves = [pairs[::2], pairs[1::2]]
     else:
-        halves = [support.in_folder(Path(name, half))[0] for half in ("examples", "queries")]
+        halves = [support.read(Path(name, half))[0] for half in ("examples", "queries")]
     examples, queries = (
         [
             Example(label, str(source) if isinstance(source, Path) else "", photo)

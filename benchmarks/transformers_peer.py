@@ -13,7 +13,7 @@ from PIL import Image
 from torch_tuning import compiled, fastest_dtype, tune
 from workloads import Machine
 
-from fsl_jax.backbones import Preprocessing, pretrained
+from fsl_jax.backbones import pretrained
 from fsl_jax.classifier.embedding import batched
 from fsl_jax.runtime.threads import CORES
 
@@ -26,21 +26,28 @@ def tiny_model(folder: Path) -> str:
 
 @torch.no_grad()
 def files_to_features(
-    machine: Machine, name: str, expected: tuple[np.ndarray, np.ndarray], paths: list[Path]
+    machine: Machine, name: str, expected: list[tuple[np.ndarray, np.ndarray]], paths: list[Path]
 ) -> Timing:
     """Files -> features, eager or compiled, whichever is faster. It is not asked to classify."""
     tune(inference=True)
-    model, (pixels, ours) = transformers.AutoModel.from_pretrained(name).eval(), expected
-    theirs = model(torch.tensor(pixels).permute(0, 3, 1, 2)).pooler_output
-    check_agreement("DINOv2's class tokens", ours, theirs.numpy(), 1e-3)
     device, dtype = "cuda" if machine.accelerator else "cpu", fastest_dtype(machine)
-    model, size = model.to(device, dtype), 64 if machine.accelerator else 8
-    mean, std = (
-        255 * torch.tensor(x, device=device) for x in (Preprocessing.mean, Preprocessing.std)
-    )
+    towers, size = [], 64 if machine.accelerator else 8
+    for source, (pixels, ours) in zip(pretrained.sources(name), expected, strict=True):
+        model = transformers.AutoModel.from_pretrained(source).eval()
+        model = getattr(model, "vision_model", model)
+        theirs = model(torch.tensor(pixels).permute(0, 3, 1, 2)).pooler_output
+        check_agreement(f"{source}'s vectors", ours, theirs.numpy(), 1e-3)
+        usual = pretrained.build(pretrained.architecture(source)).preprocessing
+        mean, std = (255 * torch.tensor(x, device=device) for x in (usual.mean, usual.std))
+        towers.append((model.to(device, dtype), mean, std))
 
     def features(images: torch.Tensor) -> torch.Tensor:
-        return model(((images - mean) / std).to(dtype).permute(0, 3, 1, 2)).pooler_output
+        return torch.hstack(
+            [
+                model(((images - mean) / std).to(dtype).permute(0, 3, 1, 2)).pooler_output
+                for model, mean, std in towers
+            ]
+        )
 
     def read(path: Path) -> np.ndarray:
         with Image.open(path) as image:

@@ -10,7 +10,7 @@ import pytest
 import stored
 from stored import contents, load, noise, png, write
 
-from fsl_jax.cli.predict import inputs
+from fsl_jax.classifier import support
 from fsl_jax.data.readers.images import read_image
 from fsl_jax.errors import UserError
 
@@ -94,7 +94,7 @@ def pooled(dataset):
 
 
 def examples(root, labels=""):
-    pairs, _ = inputs.support(root, labels)
+    pairs, _ = support.read(root, labels)
     pixels = sorted((name, read_image(path, 8).tobytes()) for path, name in pairs)
     return {name: [own for label, own in pixels if label == name] for name, _ in pixels}
 

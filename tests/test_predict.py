@@ -14,6 +14,7 @@ from albums import SIGLIP, SMALL, need_hub, photo, write_classes, write_dinov2, 
 from helpers import ROOT, contents, flags
 from PIL import Image
 
+from fsl_jax import FewShotClassifier
 from fsl_jax.backbones import pretrained
 from fsl_jax.classifier import storage
 from fsl_jax.cli.predict import classifying
@@ -168,7 +169,7 @@ def test_a_moved_example_has_its_new_label_and_others_can_be_forgotten():
 
 
 @pytest.mark.parametrize("link", [False, True])
-def test_sorting_moves_and_replaces_nothing(link):
+def test_sorting_moves_and_replaces_nothing(link, capsys):
     Path("labels.csv").write_text("path,label\nexamples/cat/0.png,../up\nexamples/dog/0.png,dog\n")
     Path("photos/sorted/dog").mkdir(parents=True)
     Path("photos/sorted/dog/100.png").write_bytes(b"another photo")
@@ -191,6 +192,7 @@ def test_sorting_moves_and_replaces_nothing(link):
     after = contents(Path("photos"))
     assert predict(*args) == 0
     assert contents(Path("photos")) == after and len(table()) == 4
+    assert "another label: photos/sorted/dog/corrected.png (../up)." in capsys.readouterr().out
 
 
 def test_the_table_goes_to_a_pipe_alone_or_has_tabs(capsys):
@@ -209,6 +211,25 @@ def test_one_class_gets_an_anomaly_and_a_heat_map():
     assert [row["label"] for row in table()] == ["cat"] * 2 + ["unknown"] * 4
     assert float(table()[0]["anomaly"]) < float(table()[2]["anomaly"])
     assert sum(attrs.get("alt") == "heat map" for _, attrs in Page("g.html").tags) == 6
+    args = ["--support=examples/cat", "--query", "examples/cat", "photos/dog"]
+    assert predict(*args, "--sort-into=sorted") == 0
+    assert min(float(row["anomaly"]) for row in table()) < 0
+    assert sorted(path.name for path in Path("sorted").iterdir()) == ["cat", "unsorted"]
+    before = contents(Path("examples"))
+    assert predict(*args, "--sort-into=examples") == 1
+    assert contents(Path("examples")) == before
+
+
+def test_a_table_corrects_numbers_and_its_labels_are_not_saved_over(capsys):
+    paths = sorted(Path("examples").glob("*/*"))
+    FewShotClassifier("weights", options=SMALL).fit(paths, [0] * 3 + [1] * 6).save("a.fsl")
+    Path("fix.csv").write_text("path,label\nexamples\\cat\\0.png,1\nexamples\\cat\\1.png,unknown\n")
+    assert main(["predict", "--model=a.fsl", "--support=fix.csv", "--save=a.fsl"]) == 0
+    assert sum(labels("a.fsl").values()) == 7
+    assert predict("--save=a.fsl") == 1
+    assert "which would become cat" in capsys.readouterr().err
+    grown = FewShotClassifier("weights", options=SMALL).fit("examples").partial_fit("photos")
+    assert grown.partial_fit("fix.csv").classes_.tolist() == ["1", *NAMES]
 
 
 def test_names_alone_classify_and_can_be_saved():
@@ -218,6 +239,8 @@ def test_names_alone_classify_and_can_be_saved():
     first = table()
     assert {first[0]["label"], first[0]["label_2"]} == {"cat", "dog, big"}
     assert len({row["probability"] for row in first}) > 1
+    assert predict("--model=siglip", "--classes=猫", "--query=photos", "--out=b.csv") == 0
+    assert predict("--model=siglip", "--classes=emu", "--query=photos", "--unknown") == 1
     Path("siglip").rename("gone")
     assert main([*args, "--model=a.fsl"]) == 0
     assert table() == first
@@ -369,7 +392,7 @@ def test_a_finished_run_classifies_and_shows_its_attention(finished_run, method)
         (["--query=photos", "--model=examples"], "has no config.json"),
         (["--query=photos", "--model=photos/cat/100.png"], "is not a saved classifier"),
         (["--query=photos", "--out=photos/cat/100.png"], "cannot be written as"),
-        (["--query=photos", "--gallery=weights/config.json"], "is not such an output"),
+        (["--query=photos", "--gallery=page.html"], "is not such an output"),
         (["--query=photos", "--save=predictions.csv"], "a file of their own"),
         (["--query=photos", "--top-k=0"], "at least 1"),
         (["--query=photos", "--unknown=5"], "a share below 1"),
@@ -380,6 +403,7 @@ def test_mistakes_are_named_and_change_no_file(args, message, capsys):
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
     Path("predictions.csv").write_text("path,label,probability\nearlier,cat,1\n")
+    Path("page.html").write_text("<title>Mine</title>")
     before = files()
     assert predict(*args) == 1
     assert message in capsys.readouterr().err

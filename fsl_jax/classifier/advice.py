@@ -10,12 +10,16 @@ from fsl_jax.errors import UserError
 CANDIDATES_EACH, MOST = 20, 1000
 
 
+def check_count(count: int) -> None:
+    if not 0 <= count <= MOST:
+        raise UserError(f"From 0 to {MOST:,} photos can be named for labelling, not {count}.")
+
+
 class Shortlist:
     """It sees the answers one by one, and holds only the most doubtful."""
 
     def __init__(self, count: int) -> None:
-        if not 0 <= count <= MOST:
-            raise UserError(f"From 0 to {MOST:,} photos can be named for labelling, not {count}.")
+        check_count(count)
         self._count = count
         self._held: list[tuple[float, int, np.ndarray]] = []
 

@@ -229,6 +229,12 @@ class Classifier:
 
     @functools.cached_property
     def _novelty(self) -> Novelty:
+        if len(self.examples.labels) < 2:
+            raise UserError("Telling unknown photos from others needs at least two examples.")
+        if self._bare and not self.hopeless:
+            raise UserError(
+                f"Telling unknown photos from others needs examples of {some(self._bare)}."
+            )
         return Novelty(self._plain)
 
     @functools.cached_property

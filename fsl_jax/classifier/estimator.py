@@ -83,9 +83,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         """Add examples, of old or new classes. A photo that is one already gets its new label."""
         so_far = self._classifier if hasattr(self, "classes_") else self._open()
-        if y is None and len(so_far.classes) > 1:
-            raise UserError("There are several classes, so give the examples' labels.")
-        return self._take(_grown(so_far, *given.examples(X, y, *so_far.classes[:1]), classes))
+        return self._take(_grown(so_far, *given.examples(X, y, so_far.classes), classes))
 
     @compilation_cache()
     def forget(self, X: Any = (), classes: Any = None) -> Self:

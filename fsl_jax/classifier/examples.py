@@ -38,7 +38,9 @@ class Changes(NamedTuple):
     contested: list[str]  # the names of those that were given several labels at once
 
     def notes(self) -> list[str]:
-        note = f"Pictures with two labels at once are left out: {some(self.contested)}."
+        note = (
+            f"These pictures have two labels at once, and neither is taken: {some(self.contested)}."
+        )
         return [note] * bool(self.contested)
 
 
@@ -122,7 +124,6 @@ class Examples:
             raise UserError(
                 f"There are {len(sources):,} images and {len(labels):,} labels. Give one for each."
             )
-        check_classes([*self.classes, *labels])
         _check_size(len(sources), embedder.network.token_shape)
         levels = levels_of(lambda: sources, self.ranges)
         old, given = self.rows, collections.defaultdict(list)
@@ -144,7 +145,9 @@ class Examples:
         rows = [*(row for row in old if row.photo.digest not in new), *new.values()]
         _check_size(len(rows), embedder.network.token_shape)
         repeated = len(sources) - len(new.keys() - known.keys()) - relabelled - len(contested)
-        return Examples.of(rows, levels.known), Changes(repeated, relabelled, contested)
+        return Examples.of(rows, levels.known), Changes(
+            repeated, relabelled, [*dict.fromkeys(contested)]
+        )
 
     def without(self, rows: Iterable[int]) -> "Examples":
         gone = set(rows)
@@ -152,13 +155,17 @@ class Examples:
 
     def find(self, embedder: Embedder, sources: Sequence[Source]) -> list[int]:
         """The rows of these photos. A path may be a folder, or a file that is gone."""
-        found, paths = [], [Path(name) for name in self.names]
+        found, every = [], enumerate(map(Path, self.names))
+        paths = {
+            row: path.parent.resolve() / path.name for row, path in every if path.is_absolute()
+        }
         for place, image in enumerate(embedder.read(sources, self.levels)):
             name = name_of(sources[place], place)
             digest = isinstance(image, np.ndarray) and embedder.digest_of(image)
             rows = [row for row, own in enumerate(self.digests) if own == digest]
-            if not rows and (path := Path(name)).is_absolute():
-                rows = [row for row, own in enumerate(paths) if own.is_relative_to(path)]
+            if not rows and isinstance(source := sources[place], str | os.PathLike) and source:
+                path = Path(source).resolve()
+                rows = [row for row, own in paths.items() if own.is_relative_to(path)]
             if not rows:
                 raise UserError(f"{name} is not among the examples.")
             found += rows

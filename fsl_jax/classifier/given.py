@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,18 @@ ONLY_CLASS = "normal"
 CHANNELS = (1, 3, 4)
 
 
-def examples(images: Any, y: Any, only: Any = ONLY_CLASS) -> tuple[list[Source], list[Any]]:
-    """Without labels, a folder is read as `--support` is, and other images are of one class."""
-    if y is None and _is_folder(images):
-        pairs, notes = support.in_folder(Path(images).expanduser())
+def examples(images: Any, y: Any, known: Sequence[Any] = ()) -> tuple[list[Source], list[Any]]:
+    """Without labels, a folder or a table is read as `--support` is. Others are of one class."""
+    is_table = isinstance(images, str | os.PathLike) and Path(images).suffix.lower() in files.TABLES
+    if y is None and (is_table or _is_folder(images)):
+        pairs, notes = support.read(Path(images).expanduser())
         for note in notes:
             warnings.warn(note, stacklevel=4)
-        return [path for path, _ in pairs], [label for _, label in pairs]
+        return [path for path, _ in pairs], support.as_known([name for _, name in pairs], known)
     found = sources(images)
-    return found, [only] * len(found) if y is None else labels(y)
+    if y is None and found and len(known) > 1:
+        raise UserError("There are several classes, so give the examples' labels.")
+    return found, [(*known, ONLY_CLASS)[0]] * len(found) if y is None else labels(y)
 
 
 def sources(images: Any) -> list[Source]:
@@ -58,7 +62,7 @@ def sources(images: Any) -> list[Source]:
 def labels(given: Any) -> list[Any]:
     if given is None:
         return []
-    array = column_or_1d([given] if isinstance(given, str) else _listed(given))
+    array = column_or_1d([given] if np.isscalar(given) else _listed(given))
     with warnings.catch_warnings(action="ignore"):  # few examples per class are no accident here
         check_classification_targets(array)
     return list(array.tolist())

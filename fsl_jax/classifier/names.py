@@ -12,7 +12,9 @@ from fsl_jax.classifier.examples import unit
 from fsl_jax.model.network import Network
 
 PROMPT = "this is a photo of {}."
-MEANINGLESS = re.compile(r"(class|label|category|group|type|id|\w)?[\W_]*[\d\W_]*", re.IGNORECASE)
+MEANINGLESS = re.compile(
+    r"(class|label|category|group|type|id|[a-z])?[\W_]*[\d\W_]*", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -35,8 +35,6 @@ class Novelty:
         """
         if not 0 <= share < 1:
             raise UserError(f"unknown is a share from 0 to below 1, such as 0.05, not {share}.")
-        if len(self.examples.labels) < 2:
-            raise UserError("Telling unknown photos from others needs at least two examples.")
         scores = self._score(self._left_out)
         if len(self.examples.labels) == len(self.examples.classes):
             return float(np.median(scores))

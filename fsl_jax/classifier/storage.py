@@ -132,13 +132,21 @@ def updating(path: Path) -> Iterator[None]:
         yield
 
 
-def check_keeps(path: Path, examples: Examples, folders: Sequence[Path]) -> None:
+def check_keeps(path: Path, classifier: Classifier, folders: Sequence[Path]) -> None:
     """Refuse to save over a classifier if that loses examples of it. Their photos may be gone.
 
     Those that have been taken out of `folders` are meant to go, unless they were a whole class.
     """
     if not (path.is_file() and (about := _about(path))):
         return
+    examples = classifier.examples
+    advice = f"To add to it, give --model={path} too. To replace it, delete it first."
+    if about.get("seen") and not classifier.seen:
+        raise UserError(f"{path} holds a fine-tuned network, which would be lost. {advice}")
+    for label, digest, name in zip(*about["examples"], strict=True):
+        # A photo that has been moved to another class's folder is meant to change.
+        if (new := examples.label_of.get(digest, label)) != label and Path(name).is_file():
+            raise UserError(f"{path} has {name} as {label}, which would become {new}. {advice}")
     kept = {*examples.digests, *examples.names}
     lost = {
         label
@@ -151,8 +159,7 @@ def check_keeps(path: Path, examples: Examples, folders: Sequence[Path]) -> None
     }
     if lost:
         raise UserError(
-            f"{path} holds other examples, of {some(sorted(lost))}, which would be lost. To add to "
-            f"it, give --model={path} too. To replace it, delete it first."
+            f"{path} holds other examples, of {some(sorted(lost))}, which would be lost. {advice}"
         )
 
 

@@ -1,20 +1,44 @@
-"""A folder of examples -> its photos and their labels."""
+"""A folder of examples, or a table such as corrected predictions -> photos and their labels."""
 
+import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from fsl_jax.data.readers import files, labelled, unused
+from fsl_jax.data.readers import cells, files, labelled, unused
 from fsl_jax.data.readers.listing import UNSPLIT, Tree, pool
-from fsl_jax.data.readers.names import MEANT_AS_LABELS, class_name
+from fsl_jax.data.readers.names import MEANT_AS_LABELS, class_name, header_word
 from fsl_jax.errors import UserError, some
 
 LOOKED_FOR = f"These count, at any depth: {' '.join(files.EXTENSIONS)}."
+UNKNOWN = "unknown"  # the answer for a photo unlike all examples
 
 Labelled = list[tuple[Path, str]]
 
 
-def in_folder(folder: Path, labels: str = "") -> tuple[Labelled, list[str]]:
-    """Also notes for the user. `labels` is the option `data.labels`. A flat folder is one class."""
+def read(path: Path, labels: str = "") -> tuple[Labelled, list[str]]:
+    """The examples in a folder or a table, and notes. `labels` is the option `data.labels`."""
+    if path.is_dir():
+        return _in_folder(path, labels)
+    if not path.exists():
+        raise UserError(f"There is no folder or table {path.resolve()}.")
+    if path.suffix.lower() not in files.TABLES:
+        raise UserError(f'{path} is no folder, and no table that is read. Save it as "CSV UTF-8".')
+    examples, notes = _in_table(path) or _in_folder(path.parent, str(path.absolute()))
+    if not examples:
+        raise UserError(f"No photo in {path} has a label.")
+    return examples, notes
+
+
+def as_known(names: Sequence[str], known: Sequence[Any]) -> list[Any]:
+    """Files hold text, where a classifier from Python may have numbers as its labels."""
+    by_name = {str(label): label for label in known}
+    return [by_name.get(name, name) for name in names]
+
+
+def _in_folder(folder: Path, labels: str) -> tuple[Labelled, list[str]]:
+    """A folder of images alone is one class."""
     tree = Tree(folder.absolute(), folder.absolute())
     listing = (found := labelled.find(tree, labels, "outer")) and found.read()
     if listing and listing.faults:
@@ -46,3 +70,42 @@ def in_folder(folder: Path, labels: str = "") -> tuple[Labelled, list[str]]:
     listing.splits = {UNSPLIT: classes}
     examples = [(Path(str(file)), name) for name in sorted(classes) for file in classes[name]]
     return examples, listing.notes + unused.notes(tree, listing)
+
+
+def _in_table(path: Path) -> tuple[Labelled, list[str]] | None:
+    """The photos and labels under the headers `path` and `label`, if there are such; and notes."""
+    if not (lines := cells.read(path, files.is_image)):
+        return None
+    header = [header_word(cell) for cell in lines[0][1]]
+    if not {"path", "label"} <= set(header):
+        return None
+    rows = [dict(zip(header, map(cells.from_cell, own), strict=False)) for _, own in lines[1:]]
+    labelled = [
+        (row.get("path", ""), class_name(label))
+        for row in rows
+        if (label := row.get("label"))
+        and label != UNKNOWN
+        and not (row.get("error") and not row.get("probability"))
+    ]
+    paths = _located([name for name, _ in labelled], path)
+    notes = [f"In {path}, rows without a class are left out: {len(rows) - len(labelled):,}."]
+    pairs = [(photo, label) for photo, (_, label) in zip(paths, labelled, strict=True)]
+    return pairs, notes * (len(labelled) < len(rows))
+
+
+def _located(names: list[str], table: Path) -> list[Path]:
+    """Paths start from the table's folder, or from the current one, as those of `--query` did."""
+    names = [re.sub(r"\\u(dc[89a-f][\da-f])", lambda x: chr(int(x[1], 16)), name) for name in names]
+    if not any("/" in name for name in names):  # as Windows writes them
+        names = [name.replace("\\", "/") for name in names]
+    starts = list(dict.fromkeys((table.parent.resolve(), Path.cwd().resolve())))
+    readings = [[start / Path(name).expanduser() for name in names] for start in starts]
+    missing = [[path for path in paths if not path.is_file()] for paths in readings]
+    whole = [paths for paths, gone in zip(readings, missing, strict=True) if not gone]
+    if not whole:
+        fewest = min(missing, key=len)
+        raise UserError(f"Examples in {table} are missing: {some(fewest, 3)}.")
+    for one, other in zip(whole[0], whole[-1], strict=True):
+        if not one.samefile(other):
+            raise UserError(f"{table} may mean {one} or {other}. Write its paths in full.")
+    return whole[0]

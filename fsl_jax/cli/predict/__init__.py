@@ -86,6 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.link and not arguments.sort_into:
         raise UserError("--link needs --sort-into=DIR.")
 
+    from fsl_jax.classifier import advice
     from fsl_jax.cli.predict import learning
 
+    advice.check_count(arguments.next or 0)
     learning.predict(arguments)

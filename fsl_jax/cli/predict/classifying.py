@@ -10,6 +10,7 @@ import numpy as np
 
 from fsl_jax.classifier.advice import Shortlist
 from fsl_jax.classifier.core import Answer, Classifier
+from fsl_jax.classifier.support import UNKNOWN
 from fsl_jax.cli.predict import table
 from fsl_jax.cli.predict.sorting import Sorter
 from fsl_jax.cli.predict.table import Prediction
@@ -18,13 +19,14 @@ from fsl_jax.runtime.console import say
 
 MOST_PRINTED = 10  # up to so many photos, each answer is printed too
 USUAL_NEXT = 5
+UNSORTED = "unsorted"  # the folder of unknown photos, which `--support` does not take for a class
 
 Confusion = collections.Counter[tuple[str, str]]
 
 
 def check_unknown(classes: Collection[Any], unknown: float) -> None:
-    if (unknown or len(classes) == 1) and table.UNKNOWN in classes:
-        raise UserError(f"A class is named {table.UNKNOWN}. Rename it, or leave --unknown off.")
+    if (unknown or len(classes) == 1) and UNKNOWN in classes:
+        raise UserError(f"A class is named {UNKNOWN}. Rename it, or leave --unknown off.")
 
 
 def classify(
@@ -37,9 +39,9 @@ def classify(
     """`queries` gives each photo's folder, and `output` is where `--out=-` leads."""
     check_unknown(classifier.classes, a.unknown)
     refusing = classifier.threshold(a.unknown) < np.inf
-    labels = [*map(str, classifier.classes), *[table.UNKNOWN] * refusing]
+    labels = [*map(str, classifier.classes), *[UNKNOWN] * refusing]
     tally: collections.Counter[str] = collections.Counter()
-    if sorter := a.sort_into and Sorter(a.sort_into, labels, a.link):
+    if sorter := a.sort_into and _sorter(classifier, a, refusing):
         queries = {path: top for path, top in queries.items() if not sorter.holds(path)}
         if not queries:
             raise UserError(f"All the photos are in class folders of {a.sort_into} already.")
@@ -80,14 +82,35 @@ def classify(
     for line in (*outcome, *advice, *written):
         tell(line)
     if sorter:
-        new = sum(sorter.sort(path, label) for path, label in sorting)
-        earlier = f"; {len(sorting) - new:,} were there already" * (new < len(sorting))
-        tell(f"Photos {'linked' if a.link else 'copied'} into {a.sort_into}: {new:,}{earlier}.")
+        _sort(sorter, sorting, a)
     if a.gallery:
         cut = [f"The first {len(entries):,} photos are shown."] * (len(entries) < len(paths))
         lines, threshold = [*summary, *outcome, *cut], classifier.threshold(a.unknown)
         gallery.write(a.gallery, classifier, entries, confusion, lines, worth, threshold)
         tell(f"The gallery is in {a.gallery}")
+
+
+def _sorter(classifier: Classifier, a: argparse.Namespace, refusing: bool) -> Sorter:
+    names = {str(label): str(label) for label in classifier.classes}
+    sorter = Sorter(a.sort_into, names | ({UNKNOWN: UNSORTED} if refusing else {}), a.link)
+    if example := next(filter(sorter.holds, map(Path, classifier.examples.names)), None):
+        raise UserError(
+            f"Guesses that are sorted into {a.sort_into} would pass for examples, beside "
+            f"{example}. Choose another folder."
+        )
+    return sorter
+
+
+def _sort(sorter: Sorter, labelled: list[tuple[Path, str]], a: argparse.Namespace) -> None:
+    earlier = [(there, label) for path, label in labelled if (there := sorter.sort(path, label))]
+    verb, kept = "linked" if a.link else "copied", f"; {len(earlier):,} were there already"
+    tell(
+        f"Photos {verb} into {a.sort_into}: {len(labelled) - len(earlier):,}{kept * bool(earlier)}."
+    )
+    if others := [
+        f"{x} ({label})" for x, label in earlier if sorter.folders[label] not in x.parents
+    ]:
+        tell(f"These stay where they are, and now get another label: {some(others)}.")
 
 
 def _predictions(

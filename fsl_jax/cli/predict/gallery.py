@@ -42,9 +42,9 @@ def entry(prediction: Prediction, answer: Answer | None) -> Entry:
 
 
 def check_target(path: Path) -> None:
-    storage.check_target(path, START)
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The gallery is a web page. Give a name that ends in .html, not {path}.")
+    storage.check_target(path, START)
 
 
 def write(

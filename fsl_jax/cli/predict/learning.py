@@ -6,7 +6,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from fsl_jax.classifier import advice, fine_tuning, storage
+from fsl_jax.classifier import fine_tuning, storage, support
 from fsl_jax.classifier.auto import Auto
 from fsl_jax.classifier.core import Classifier
 from fsl_jax.classifier.support import Labelled
@@ -35,10 +35,9 @@ def _learn(a: argparse.Namespace) -> tuple[Classifier, dict[Path, str], list[str
             "--model=SAVED_CLASSIFIER."
         )
     labels = a.overrides.pop("data.labels", "")
-    read = [inputs.support(path, labels if path.is_dir() else "") for path in a.support]
+    read = [support.read(path, labels if path.is_dir() else "") for path in a.support]
     queries, notes = inputs.queries(a.query)
     _check_outputs(a)
-    advice.Shortlist(a.next or 0)
     for note in (*(note for _, own in read for note in own), *notes):
         tell(note)
 
@@ -52,7 +51,7 @@ def _learn(a: argparse.Namespace) -> tuple[Classifier, dict[Path, str], list[str
             tell(f"  {image} is labelled {label}, and looks like {looks_like}")
         if a.save:
             if not (saved and saved.resolve() == a.save.resolve()):
-                storage.check_keeps(a.save, classifier.examples, a.support)
+                storage.check_keeps(a.save, classifier, a.support)
             storage.save(classifier, a.save)
             tell(f"The classifier is in {a.save}")
     return classifier, queries, summary
@@ -69,7 +68,8 @@ def _taught(classifier: Classifier, batches: list[Labelled], a: argparse.Namespa
     classifying.check_unknown({*classifier.classes, *labels, *a.classes}, a.unknown)
     for examples in batches:
         before = set(classifier.classes)
-        classifier, changes = classifier.plus(*map(list, zip(*examples, strict=True)))
+        paths, names = zip(*examples, strict=True)
+        classifier, changes = classifier.plus(paths, support.as_known(names, classifier.classes))
         if before and (new := sorted(set(classifier.classes) - before)):
             tell(f"New classes: {some(new)}.")
         if changes.repeated:
@@ -96,7 +96,7 @@ def _taught(classifier: Classifier, batches: list[Labelled], a: argparse.Namespa
 def _forgetting(classifier: Classifier, given: list[str]) -> Classifier:
     by_name = {str(label): label for label in classifier.classes}
     classes = [by_name[class_name(text)] for text in given if class_name(text) in by_name]
-    paths = [Path(text).expanduser() for text in given if class_name(text) not in by_name]
+    paths = [Path(text).expanduser() for text in given if text and class_name(text) not in by_name]
     rest = classifier.minus(paths, classes)
     tell(f"Examples forgotten: {len(classifier.examples.labels) - len(rest.examples.labels):,}.")
     return rest
@@ -125,6 +125,8 @@ def _describe(classifier: Classifier, unknown: float) -> list[str]:
     model = f"on {classifier.network.settings.backbone.name}"
     if not examples.labels:
         return [f"{len(classes):,} classes ({some(classes, 5)}) by their names alone, {model}."]
+    if len(examples.labels) == len(classes) == 1:
+        return [f"One class ({classes[0]}) with one example, {model}."]
     if len(classes) == 1:
         return [
             f"One class ({classes[0]}) with {len(examples.labels):,} examples, {model}.",
@@ -135,7 +137,8 @@ def _describe(classifier: Classifier, unknown: float) -> list[str]:
     lines = [
         f"{len(examples.classes):,} class{'es' * (len(examples.classes) > 1)} "
         f"({some(examples.classes, 5)}) with {each} "
-        f"example{'s' * (counts[-1] > 1)} each; {classifier.head_name} {model}."
+        f"example{'s' * (counts[-1] > 1)}{' each' * (len(examples.classes) > 1)}; "
+        f"{classifier.head_name} {model}."
     ]
     if bare := sorted(set(classes) - set(examples.classes)):
         lines.append(f"Without examples: {some(bare)}.")

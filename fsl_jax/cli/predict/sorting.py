@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fsl_jax.data.readers import files
@@ -34,8 +34,9 @@ class Sorter:
     A photo that lies in one of the folders already stays there, as a person may have moved it.
     """
 
-    def __init__(self, root: Path, labels: Iterable[str], link: bool) -> None:
-        self.folders = {label: _folder(root, label) for label in labels}
+    def __init__(self, root: Path, names: Mapping[str, str], link: bool) -> None:
+        """`names` are those of the labels' folders."""
+        self.folders = {label: _folder(root, name) for label, name in names.items()}
         self._link, self._earlier = link, collections.defaultdict(list)
         owners: dict[Path, str] = {}
         for label, folder in self.folders.items():
@@ -49,10 +50,11 @@ class Sorter:
         folder = path.parent.resolve()
         return not self._places.isdisjoint((folder, *folder.parents))
 
-    def sort(self, path: Path, label: str) -> bool:
-        """Whether the photo was new."""
-        if any(filecmp.cmp(path, other, False) for other in self._earlier[path.stat().st_size]):
-            return False
+    def sort(self, path: Path, label: str) -> Path | None:
+        """The file that the photo was there as, if it was."""
+        for other in self._earlier[path.stat().st_size]:
+            if filecmp.cmp(path, other, False):
+                return other
         (folder := self.folders[label]).mkdir(parents=True, exist_ok=True)
         numbered = (f"{_short(path.stem)} ({n}){path.suffix}" for n in itertools.count(2))
         for name in itertools.chain([path.name], numbered):
@@ -63,7 +65,7 @@ class Sorter:
             except FileExistsError:
                 continue
             break
-        return True
+        return None
 
 
 def _copy(path: Path, target: Path) -> None:

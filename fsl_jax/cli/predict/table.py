@@ -1,4 +1,4 @@
-"""predictions.csv: writing it, and reading it back once a person has corrected it."""
+"""predictions.csv."""
 
 import contextlib
 import csv
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TextIO
 
 from fsl_jax.classifier import storage
-from fsl_jax.data.readers import cells, files
-from fsl_jax.data.readers.names import class_name, header_word
-from fsl_jax.errors import UserError, some
+from fsl_jax.classifier.support import UNKNOWN
+from fsl_jax.data.readers import cells
+from fsl_jax.errors import UserError
 from fsl_jax.runtime import caches
 from fsl_jax.runtime.console import reader_may_leave, say
 
@@ -22,7 +22,6 @@ COLUMNS = ("path", "label", "probability")
 OWN_HEADER = re.compile(r"path(,((closest_|true_)?label|probability|anomaly)(_\d+)?)+(,error)?")
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ",", "": ","}
 STANDARD_OUTPUT, USUAL_NAME = Path("-"), "predictions.csv"
-UNKNOWN = "unknown"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,44 +143,5 @@ def _cells(prediction: Prediction) -> dict[str, str]:
         row |= {f"label{suffix}": label, f"probability{suffix}": f"{probability:.4f}"}
     if prediction.unknown:
         row |= {"closest_label": row["label"], "label": UNKNOWN, "probability": ""}
-    if prediction.anomaly is not None:
-        row["anomaly"] = f"{prediction.anomaly:.4f}"
-    row["error"] = prediction.error
-    return {name: cells.as_cell(text) for name, text in row.items()}
-
-
-def read(path: Path) -> tuple[list[tuple[Path, str]], list[str]] | None:
-    """The photos and labels under the headers `path` and `label`, if there are such; and notes."""
-    if not (lines := cells.read(path, files.is_image)):
-        return None
-    header = [header_word(cell) for cell in lines[0][1]]
-    if not {"path", "label"} <= set(header):
-        return None
-    rows = [dict(zip(header, map(cells.from_cell, own), strict=False)) for _, own in lines[1:]]
-    labelled = [
-        (row.get("path", ""), class_name(" ".join(label.split())))
-        for row in rows
-        if (label := row.get("label"))
-        and not (label == UNKNOWN and "closestlabel" in header)
-        and not (row.get("error") and not row.get("probability"))
-    ]
-    paths = _located([name for name, _ in labelled], path)
-    notes = [f"In {path}, rows without a label are left out: {len(rows) - len(labelled):,}."]
-    pairs = [(photo, label) for photo, (_, label) in zip(paths, labelled, strict=True)]
-    return pairs, notes * (len(labelled) < len(rows))
-
-
-def _located(names: list[str], table: Path) -> list[Path]:
-    """Paths start from the table's folder, or from the current one, as those of `--query` did."""
-    names = [re.sub(r"\\u(dc[89a-f][\da-f])", lambda x: chr(int(x[1], 16)), name) for name in names]
-    starts = list(dict.fromkeys((table.parent.resolve(), Path.cwd().resolve())))
-    readings = [[start / Path(name).expanduser() for name in names] for start in starts]
-    missing = [[path for path in paths if not path.is_file()] for paths in readings]
-    whole = [paths for paths, gone in zip(readings, missing, strict=True) if not gone]
-    if not whole:
-        fewest = min(missing, key=len)
-        raise UserError(f"Examples in {table} are missing: {some(fewest, 3)}.")
-    for one, other in zip(whole[0], whole[-1], strict=True):
-        if not one.samefile(other):
-            raise UserError(f"{table} may mean {one} or {other}. Write its paths in full.")
-    return whole[0]
+    row = {name: cells.as_cell(text) for name, text in (row | {"error": prediction.error}).items()}
+    return row if prediction.anomaly is None else row | {"anomaly": f"{prediction.anomaly:.4f}"}
