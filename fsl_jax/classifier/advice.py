@@ -1,4 +1,4 @@
-"""Which photos are most worth labelling next: doubtful ones that are unlike each other."""
+"""Which photos are most worth labelling next: those that the most doubtful ones are like."""
 
 import heapq
 
@@ -7,7 +7,7 @@ import numpy as np
 from fsl_jax.classifier.core import Answer
 from fsl_jax.errors import UserError
 
-CANDIDATES_EACH, MOST = 20, 1000
+CANDIDATES, MOST = 2000, 1000
 
 
 def check_count(count: int) -> None:
@@ -21,27 +21,33 @@ class Shortlist:
     def __init__(self, count: int) -> None:
         check_count(count)
         self._count = count
-        self._held: list[tuple[float, int, np.ndarray]] = []
+        self._held: list[tuple[float, int, float, np.ndarray]] = []
 
     def add(self, place: int, answer: Answer) -> None:
-        if answer.is_example:
+        if answer.is_example or not self._count:
             return
         first, *second = answer.probabilities[answer.top(2)]
         doubt = 1 - first + second[0] if second else np.logaddexp(0, answer.anomaly)
-        heapq.heappush(self._held, (float(doubt), -place, answer.vector.copy()))
-        if len(self._held) > CANDIDATES_EACH * self._count:
+        nearest = answer.similarities.max(initial=0)
+        heapq.heappush(self._held, (float(doubt), -place, nearest, answer.vector.copy()))
+        if len(self._held) > CANDIDATES:
             heapq.heappop(self._held)
 
     def chosen(self) -> list[int]:
-        """The places of the photos, the best first. A label also settles the photos like it."""
+        """The places of the photos, the best first.
+
+        Each in turn brings the doubtful photos nearest to a labelled one (facility location).
+        """
         if not self._held:
             return []
-        doubts, places, vectors = map(np.array, zip(*sorted(self._held)[::-1], strict=True))
-        distances = np.ones(len(vectors))
+        doubts, places, nearest, vectors = map(
+            np.array, zip(*sorted(self._held)[::-1], strict=True)
+        )
+        similarity = vectors @ vectors.T
         chosen: list[int] = []
         for _ in range(min(self._count, len(vectors))):
-            worth = doubts * distances
+            worth = (similarity - nearest).clip(min=0) @ doubts
             worth[chosen] = -1
             chosen.append(best := int(worth.argmax()))
-            distances = np.minimum(distances, (1 - vectors @ vectors[best]).clip(min=0) ** 0.5)
+            nearest = np.maximum(nearest, similarity[best])
         return (-places[chosen]).tolist()

@@ -14,7 +14,7 @@ SHARPNESS = 10.0  # of the cosines with the classes' means
 def shares(probabilities: np.ndarray) -> np.ndarray:
     """Each class's share [N] of the photos [Q, N], by EM (Saerens et al., 2002).
 
-    A classifier's own mistakes look like skew. So a skew no larger than those is half believed.
+    A classifier's own mistakes look like skew. So the less sure it is, the less skew counts.
     """
     count, ways = probabilities.shape
     found = np.full(ways, 1 / ways)
@@ -22,7 +22,8 @@ def shares(probabilities: np.ndarray) -> np.ndarray:
         counts = found * ((1 / (probabilities @ found)) @ probabilities)
         found = (counts + 0.5) / (count + 0.5 * ways)
     skew = (ways * found @ found - 1) ** 2 / max(ways - 1, 1)
-    belief = skew / (skew + (1 - probabilities.max(1).mean()) ** 2 + 1e-12)
+    mistakes = 1 / probabilities.max(1).mean() - 1  # for each right answer
+    belief = skew / (skew + mistakes**2 + 1e-12)
     return belief * found + (1 - belief) / ways
 
 

@@ -71,11 +71,11 @@ class Problem:
         """The scores [B, N] of these rows, each from a fit without it."""
         of_labels, of_names = self._misses(penalty, rows)
         own = self.one_hot(rows)
-        scores = (own - of_labels + trust * of_names - 1 / len(self.counts)) * self.gains(penalty)
         # A new fit would give the rest of the row's class its weight, and a higher gain.
         power = 1 - (1 - COUNT_POWER) * self.regression.freedom(penalty)
         lift = np.float32((self.counts / (self.counts - 1).clip(min=1)) ** power)
-        return scores * (1 + own * (lift - 1))
+        by_examples = (own - of_labels - 1 / len(self.counts)) * (1 + own * (lift - 1))
+        return (by_examples + trust * of_names) * self.gains(penalty)
 
     def restraint(self, scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Factors [N] that keep a rare class from taking more than its share of the mistakes.
