@@ -65,7 +65,7 @@ class Problem:
     def gains(self, penalty: float) -> np.ndarray:
         """Where the fit passes through each example, only these factors lift a small class."""
         power = COUNT_POWER * self.regression.freedom(penalty)
-        return np.float32(self.counts.mean() / self.counts) ** np.float32(power)
+        return ((self.counts.mean() / self.counts) ** power).astype(np.float32)
 
     def left_out(self, penalty: float, trust: float, rows: np.ndarray) -> np.ndarray:
         """The scores [B, N] of these rows, each from a fit without it."""
