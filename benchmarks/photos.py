@@ -26,6 +26,7 @@ from fsl_jax.runtime import precision
 SIZES = {"640 x 480 JPEGs": (640, 480), "12-megapixel JPEGs": (4000, 3000)}
 PEER, PEER_CALL = "transformers tuned", "transformers_peer:files_to_features"
 LABELS = ["a", "a", "b", "b"]
+UNCACHED = {cache.LIMIT: "0"}  # or only the first of the repeats would embed
 PEAK_MEMORY = """
 import sys; from fsl_jax.main import main
 assert main(sys.argv[1:]) == 0
@@ -37,7 +38,6 @@ def timings(
     machine: Machine, quick: bool, alone: bool
 ) -> Iterator[tuple[str, Timing, Timing | None]]:
     """Each row's name, fsl_jax's timing, and the peer's if it has one."""
-    os.environ[cache.LIMIT] = "0"  # for the children, which would embed each photo only once
     with tempfile.TemporaryDirectory() as name:
         folder, saved = Path(name), Path(name, "saved.fsl")
         models = {"DINOv2": pretrained.DEFAULT, "the default": pretrained.PAIR}
@@ -84,6 +84,7 @@ def _save_classifier(model: str, options: dict[str, int], examples: list[Path], 
 
 def _predict(saved: Path, paths: list[Path]) -> Timing:
     """As a user's program calls it, with nothing set up beforehand."""
+    os.environ.update(UNCACHED)
     return repeat(functools.partial(FewShotClassifier.load(saved).predict, paths), 0)
 
 
@@ -91,7 +92,7 @@ def _from_shell(saved: Path, query: Path) -> Timing:
     command = [sys.executable, "-c", PEAK_MEMORY, "predict", f"--model={saved}"]
     command += [f"--query={query}", f"--out={saved.with_suffix('.csv')}"]
     start = time.perf_counter()
-    kilobytes = int(subprocess.check_output(command).split()[-1])
+    kilobytes = int(subprocess.check_output(command, env=os.environ | UNCACHED).split()[-1])
     return Timing([time.perf_counter() - start], peak_bytes=1024 * kilobytes)
 
 

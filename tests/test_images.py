@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
+from fsl_jax.classifier import support
 from fsl_jax.cli.predict import inputs
 from fsl_jax.data.readers import images
 from fsl_jax.data.readers.images import (
@@ -225,8 +226,8 @@ def test_finding_images(tmp_path):
         (tmp_path / name).symlink_to(name)
     for name in ("猫/raw.CR2", "猫/raw2.cr2", "film.mp4"):
         (tmp_path / name).touch()
-    paths, (unread,) = inputs.queries(tmp_path)
-    assert paths == sorted(tmp_path / name for name in wanted)
-    classes, notes = inputs.support(tmp_path, "")
-    assert {name: len(paths) for name, paths in classes.items()} == {"café": 2, "猫": 1}
+    paths, (unread,) = inputs.queries([tmp_path])
+    assert list(paths) == sorted(tmp_path / name for name in wanted)
+    examples, notes = support.read(tmp_path)
+    assert [label for _, label in examples] == ["café", "café", "猫"]
     assert all(note.endswith("not read: 2 .cr2, 1 .mp4.") for note in (unread, notes[-1]))

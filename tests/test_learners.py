@@ -179,6 +179,4 @@ def test_a_learner_trains_the_backbone_and_then_serves_every_command(
     )
     assert adapting.score(images, labels) == 1
     # Which examples are nearest does not depend on the head.
-    np.testing.assert_allclose(
-        *(each._classifier.audit.similarity for each in (adapting, usual)), atol=0.01
-    )
+    np.testing.assert_allclose(*(each.transform(images) for each in (adapting, usual)), atol=0.01)
