@@ -16,7 +16,7 @@ from PIL import Image
 
 from fsl_jax import FewShotClassifier
 from fsl_jax.backbones import pretrained
-from fsl_jax.classifier import storage
+from fsl_jax.classifier import storage, support
 from fsl_jax.cli.predict import classifying
 from fsl_jax.main import main
 
@@ -155,6 +155,17 @@ def test_any_table_of_labels_gives_examples_and_its_paths_are_not_guessed(capsys
     write_classes(Path(), ["cat"], 1)
     assert predict("--support=examples/own.csv", "--save=b.fsl") == 1
     assert "may mean" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("top", ["", "Checked on Monday,\n\n", "sep=,\n"])
+def test_a_table_may_have_a_title_and_a_macs_accents(top, tmp_path):
+    for name in ("caf\u00e9.jpg", "other.jpg"):
+        (tmp_path / name).touch()
+    table = tmp_path / "labels.csv"
+    table.write_text(f"{top}path,label\ncafe\u0301.jpg,cup\nother.jpg,unknown\n", "utf-8")
+    ((path, label),), _ = support.read(table)
+    assert path.samefile(tmp_path / "caf\u00e9.jpg")
+    assert label == "cup"
 
 
 def test_a_moved_example_has_its_new_label_and_others_can_be_forgotten():

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -74,12 +75,12 @@ def _in_folder(folder: Path, labels: str) -> tuple[Labelled, list[str]]:
 
 def _in_table(path: Path) -> tuple[Labelled, list[str]] | None:
     """The photos and labels under the headers `path` and `label`, if there are such; and notes."""
-    if not (lines := cells.read(path, files.is_image)):
+    lines = [own for _, own in cells.read(path, files.is_image)]
+    headers = (n for n, own in enumerate(lines) if {"path", "label"} <= set(map(header_word, own)))
+    if (top := next(headers, None)) is None:  # a title may stand above it
         return None
-    header = [header_word(cell) for cell in lines[0][1]]
-    if not {"path", "label"} <= set(header):
-        return None
-    rows = [dict(zip(header, map(cells.from_cell, own), strict=False)) for _, own in lines[1:]]
+    header = [header_word(cell) for cell in lines[top]]
+    rows = [dict(zip(header, map(cells.from_cell, own), strict=False)) for own in lines[top + 1 :]]
     labelled = [
         (row.get("path", ""), class_name(label))
         for row in rows
@@ -99,7 +100,7 @@ def _located(names: list[str], table: Path) -> list[Path]:
     if not any("/" in name for name in names):  # as Windows writes them
         names = [name.replace("\\", "/") for name in names]
     starts = list(dict.fromkeys((table.parent.resolve(), Path.cwd().resolve())))
-    readings = [[start / Path(name).expanduser() for name in names] for start in starts]
+    readings = [[_as_on_disk(start, name) for name in names] for start in starts]
     missing = [[path for path in paths if not path.is_file()] for paths in readings]
     whole = [paths for paths, gone in zip(readings, missing, strict=True) if not gone]
     if not whole:
@@ -109,3 +110,10 @@ def _located(names: list[str], table: Path) -> list[Path]:
         if not one.samefile(other):
             raise UserError(f"{table} may mean {one} or {other}. Write its paths in full.")
     return whole[0]
+
+
+def _as_on_disk(start: Path, name: str) -> Path:
+    """A table from a Mac may spell accents apart from their letters, where this disk does not."""
+    spellings = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+    paths = [start / Path(spelling).expanduser() for spelling in dict.fromkeys(spellings)]
+    return next(filter(Path.is_file, paths), paths[0])
