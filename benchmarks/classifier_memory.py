@@ -39,7 +39,9 @@ def measured(head: str, ways: int, shots: int, positions: int, channels: int) ->
     tokens = rng.standard_normal((len(labels), positions, channels), np.float32)
     tokens += rng.standard_normal((ways, 1, channels), np.float32)[labels]
     photos = [Photo(str(row), own, NO_PATCHES) for row, own in enumerate(tokens)]
-    examples = Examples.of(map(Example, labels.tolist(), map(str, range(len(labels))), photos))
+    examples = Examples.of(
+        map(Example, labels.tolist(), map(str, range(len(labels))), photos, strict=True)
+    )
     Classifier(Embedder(network), head == AUTO, examples).answers(photos[:8])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return f"{tokens.nbytes / 1e9:.2f} GB of features, peak {peak / 1e9:.2f} GB"

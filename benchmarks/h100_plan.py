@@ -1,6 +1,6 @@
 """Compile each recipe's programs for an H100, on a machine without one, and print what XLA plans.
 
-The figures are a plan, never a measurement. docs/speed.md explains them. In Python 3.12 or newer:
+The figures are a plan, never a measurement. docs/speed.md explains them.
 
 pip install ".[cuda]" && JAX_PLATFORMS=cpu python benchmarks/h100_plan.py --out plan.json
 """
@@ -86,7 +86,7 @@ def compiling_for(device: Any) -> Iterator[None]:
             on_device, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
         )
         jitted = jax.jit(sharded, donate_argnums=(0,) if mapped.donate else ())
-        raise Compiled(jitted.lower(*map(placed, arguments, specs)).compile())
+        raise Compiled(jitted.lower(*map(placed, arguments, specs, strict=True)).compile())
 
     with (
         mock.patch.object(parallel.Mapped, "__call__", compile_only),

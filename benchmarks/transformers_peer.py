@@ -1,6 +1,7 @@
 """The peer of `predict`: transformers, with threaded decoding at a reduced size."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,6 @@ from torch_tuning import compiled, fastest_dtype, tune
 from workloads import Machine
 
 from fsl_jax.backbones import pretrained
-from fsl_jax.classifier.embedding import batched
 from fsl_jax.runtime.threads import CORES
 
 
@@ -56,7 +56,7 @@ def files_to_features(
 
     def run(embed: Callable[[torch.Tensor], torch.Tensor]) -> None:
         with ThreadPoolExecutor(CORES) as threads:
-            for batch in batched(threads.map(read, paths), size):
+            for batch in itertools.batched(threads.map(read, paths), size):
                 embed(torch.from_numpy(np.stack(batch)).to(device)).float().cpu()
 
     forms = features, compiled(machine, features)

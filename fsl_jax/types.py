@@ -46,7 +46,7 @@ class Support(NamedTuple):
     mask: Array  # [N, S, P], False on padding
 
     @classmethod
-    def full(cls, tokens: Prepared) -> "Support":
+    def full(cls, tokens: Prepared) -> Support:
         """A support without padding."""
         leaves = jax.tree.leaves(tokens)
         return cls(tokens, jnp.ones((*leaves[0].shape[:2], positions(tokens, 2)), bool))

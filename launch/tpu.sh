@@ -96,7 +96,7 @@ do_install() {
   # The images' own Python is too old, so uv brings one.
   on_workers "rm -rf source; mkdir source; tar -xzf source.tar.gz -C source;\
  ln -sfn source/configs configs; python3 -m pip install --quiet --user uv;\
- test -d venv || python3 -m uv venv --python 3.12 venv;\
+ python3 -m uv venv --quiet --clear --python 3.14 venv;\
  python3 -m uv pip install --quiet --python venv --reinstall-package fsl_jax \"./source[tpu]\""
 }
 

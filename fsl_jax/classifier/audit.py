@@ -23,7 +23,7 @@ class Audit(NamedTuple):
         labels: np.ndarray,
         left_out: Iterable[tuple[np.ndarray, np.ndarray]] = (),
         sharpness: float = 1.0,
-    ) -> "Audit":
+    ) -> Audit:
         """From some rows and their logits at the usual scale, a few at a time."""
         guess, own_probability = np.full(len(labels), -1), np.ones(len(labels))
         for rows, logits in left_out:

@@ -85,9 +85,9 @@ class Cache:
     def _unless_unusable(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.OperationalError):
+        except OSError, sqlite3.OperationalError:
             pass
-        except (sqlite3.DatabaseError, safetensors.SafetensorError):  # damaged, so start anew
+        except sqlite3.DatabaseError, safetensors.SafetensorError:  # damaged, so start anew
             with contextlib.suppress(OSError):
                 self._file.unlink()
 

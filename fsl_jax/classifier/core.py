@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from fsl_jax.classifier.audit import DOUBTFUL, Audit
 from fsl_jax.classifier.auto import Auto, Linear
 from fsl_jax.classifier.by_head import ByHead
 from fsl_jax.classifier.calibration import softmax
-from fsl_jax.classifier.embedding import Embedder, Photo, batched, unadapted
+from fsl_jax.classifier.embedding import Embedder, Photo, unadapted
 from fsl_jax.classifier.examples import (
     NO_EXAMPLES,
     Changes,
@@ -79,19 +80,19 @@ class Classifier:
     def classes(self) -> list[Any]:
         return sorted({*self.examples.classes, *self.declared})
 
-    def changed(self, **fields: Any) -> "Classifier":
+    def changed(self, **fields: Any) -> Classifier:
         return dataclasses.replace(self, stored=None, **fields)
 
     def plus(
         self, sources: Sequence[Source], labels: Sequence[Label], classes: Iterable[Label] = ()
-    ) -> tuple["Classifier", Changes]:
+    ) -> tuple[Classifier, Changes]:
         """With more examples, and with `classes` that need none. `named` should follow."""
         declared = tuple(dict.fromkeys((*self.declared, *classes)))
         check_classes([*self.classes, *labels, *declared])
         examples, changes = self.examples.plus(self.embedder, sources, labels)
         return self.changed(examples=examples, declared=declared), changes
 
-    def minus(self, sources: Sequence[Source], classes: Sequence[Label] = ()) -> "Classifier":
+    def minus(self, sources: Sequence[Source], classes: Sequence[Label] = ()) -> Classifier:
         """Without these photos, and without these whole classes."""
         if others := [label for label in classes if label not in self.classes]:
             raise UserError(f"There is no class {others[0]!r} to forget.")
@@ -100,7 +101,7 @@ class Classifier:
         declared = tuple(label for label in self.declared if label not in classes)
         return self.changed(examples=self.examples.without(rows), declared=declared)
 
-    def named(self) -> tuple["Classifier", list[str]]:
+    def named(self) -> tuple[Classifier, list[str]]:
         """With vectors for its classes' names where it has a use for them, and any notes."""
         if not self.classes:
             raise UserError("That leaves no examples, and no classes.")
@@ -178,7 +179,8 @@ class Classifier:
             transduction.check_size(len(sources), 4 * floats)
         found = self.embedder(sources, self.examples.levels, "classify")
         alone = functools.partial(self.answers, anomaly=anomaly)
-        answers = (own for batch in batched(found, size) for own in _around_errors(alone, batch))
+        batches = itertools.batched(found, max(size, 1))
+        answers = (own for batch in batches for own in _around_errors(alone, batch))
         return _around_errors(self.together, list(answers)) if transductive else answers
 
     def answers(self, photos: Sequence[Photo], anomaly: bool = False) -> list[Answer]:

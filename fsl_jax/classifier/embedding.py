@@ -7,7 +7,7 @@ import itertools
 import zlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,6 @@ from fsl_jax.types import Variables
 
 VERSION = 1  # raise it when the same weights give other features, so that cached ones go unused
 LEAST_CHUNK, CALLS_PER_CHUNK = 64, 4  # a chunk of photos is looked up, embedded and kept at once
-
-T = TypeVar("T")
 
 
 class Photo(NamedTuple):
@@ -74,7 +72,8 @@ class Embedder:
         """
         cache, size, failed = Cache(), max(LEAST_CHUNK, CALLS_PER_CHUNK * self._batch), False
         with progress(label, len(sources), "photo") as bar:
-            for chunk in batched(zip(sources, self.read(sources, levels), strict=True), size):
+            read = zip(sources, self.read(sources, levels), strict=True)
+            for chunk in itertools.batched(read, size):
                 digests = [isinstance(x, np.ndarray) and self.digest_of(x) for _, x in chunk]
                 failed |= strict and not all(digests)
                 pairs = zip(digests, chunk, strict=True)
@@ -127,7 +126,7 @@ class Embedder:
 
     def _run(self, pictures: Iterable[np.ndarray]) -> Iterator[Arrays]:
         program = _program(self.network.model.encoder, self.closely)
-        batches = batched(map(self.pixels, pictures), self._batch)
+        batches = itertools.batched(map(self.pixels, pictures), self._batch)
         shares = ((len(batch), parallel.divide(padded(batch, self._batch))) for batch in batches)
         if first := next(shares, None):  # if all is cached, the weights stay where they are
             results = overlapped(program, self._variables, itertools.chain([first], shares))
@@ -183,11 +182,6 @@ def _program(encoder: Encoder, closely: bool) -> parallel.Mapped:
     return parallel.Mapped(run)
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, size)), [])
-
-
 def padded(rows: Sequence[np.ndarray] | np.ndarray, size: int) -> np.ndarray:
     """Every call gets one shape, so that none after the first compiles."""
     return np.take(rows, np.arange(size), 0, mode="clip")
@@ -199,8 +193,8 @@ def unadapted(network: Network, tokens: np.ndarray) -> np.ndarray:
     if not isinstance(head, Learner):
         return tokens
     size = inference.images_per_call(network.model.encoder)
-    parts = [_finished(head, variables, padded(part, size)) for part in batched(tokens, size)]
-    return np.concatenate(parts)[: len(tokens)]
+    parts = (padded(part, size) for part in itertools.batched(tokens, size))
+    return np.concatenate([_finished(head, variables, part) for part in parts])[: len(tokens)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

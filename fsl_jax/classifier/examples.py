@@ -65,7 +65,7 @@ class Examples:
     ranges: dict[str, Range]  # black and white in those of more than 8 bits
 
     @classmethod
-    def of(cls, examples: Iterable[Example], ranges: Mapping[str, Range] = {}) -> "Examples":
+    def of(cls, examples: Iterable[Example], ranges: Mapping[str, Range] = {}) -> Examples:
         if not (rows := sorted(examples, key=lambda row: (row.label, row.photo.digest))):
             return NO_EXAMPLES
         labels, names, photos = map(list, zip(*rows, strict=True))
@@ -76,8 +76,8 @@ class Examples:
 
     @property
     def rows(self) -> list[Example]:
-        photos = map(Photo, self.digests, self.tokens, self.patches)
-        return list(map(Example, self.labels, self.names, photos))
+        photos = map(Photo, self.digests, self.tokens, self.patches, strict=True)
+        return list(map(Example, self.labels, self.names, photos, strict=True))
 
     @property
     def levels(self) -> Levels:
@@ -118,7 +118,7 @@ class Examples:
 
     def plus(
         self, embedder: Embedder, sources: Sequence[Source], labels: Sequence[Label]
-    ) -> tuple["Examples", Changes]:
+    ) -> tuple[Examples, Changes]:
         """These examples and new ones. A photo has one label, and a later one replaces it."""
         if len(labels) != len(sources):
             raise UserError(
@@ -149,7 +149,7 @@ class Examples:
             repeated, relabelled, [*dict.fromkeys(contested)]
         )
 
-    def without(self, rows: Iterable[int]) -> "Examples":
+    def without(self, rows: Iterable[int]) -> Examples:
         gone = set(rows)
         return Examples.of((row for i, row in enumerate(self.rows) if i not in gone), self.ranges)
 

@@ -24,7 +24,7 @@ class Names:
     vectors: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     channels: tuple[int, int] = (0, 0)
 
-    def of(self, network: Network, classes: Sequence[Any]) -> "Names":
+    def of(self, network: Network, classes: Sequence[Any]) -> Names:
         """The names of just these classes. The text tower is loaded only for new ones."""
         if not (source := text_source(network)):
             return Names()

@@ -1,11 +1,13 @@
 """Comparing photos patch by patch, as DN4 and SSFormers do: each patch finds its best match."""
 
+import itertools
+
 import jax
 import numpy as np
 from jax import Array
 
 from fsl_jax import ops
-from fsl_jax.classifier.embedding import batched, padded
+from fsl_jax.classifier.embedding import padded
 from fsl_jax.classifier.examples import Examples, unit
 from fsl_jax.runtime import precision
 
@@ -17,7 +19,7 @@ USUAL_SHARE = 0.5  # of the mean patch, which is taken off
 
 def best_matches(patches: np.ndarray, others: np.ndarray) -> np.ndarray:
     """[P, D] and [K, P, D] -> the cosine of each patch's best match in each other photo: [K, P]."""
-    parts = batched(others, OTHERS_PER_CALL)
+    parts = itertools.batched(others, OTHERS_PER_CALL)
     found = [_best_matches(patches, padded(part, OTHERS_PER_CALL)) for part in parts]
     return np.concatenate(found)[: len(others)]
 

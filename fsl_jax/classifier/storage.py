@@ -171,7 +171,7 @@ def _about(path: Path) -> dict[str, Any] | None:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return json.loads((file.metadata() or {})[KEY])
-    except (safetensors.SafetensorError, KeyError, ValueError):
+    except safetensors.SafetensorError, KeyError, ValueError:
         return None
 
 

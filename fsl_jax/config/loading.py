@@ -155,7 +155,7 @@ def _convert(name: str, given: Any, current: Any) -> Any:
     if isinstance(given, str) and not isinstance(current, str):
         try:
             value = ast.literal_eval(given.strip().capitalize() or "()")
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             value = None
     if current is None:  # a user's own option, which has no type to go by
         raise UserError(f"{name} is None in the config file. Give it a default of its own type.")

@@ -54,7 +54,7 @@ def _code(thing: Any, package: str, seen: set[Any]) -> Iterator[str]:
     seen.add(id(thing))
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
-    except (OSError, TypeError, SyntaxError):  # of a notebook's class, only the methods are kept
+    except OSError, TypeError, SyntaxError:  # of a notebook's class, only the methods are kept
         methods = filter(callable, vars(thing).values()) if inspect.isclass(thing) else ()
         yield from (line for method in methods for line in _code(method, package, seen))
         return
@@ -114,7 +114,7 @@ def _imported(
 def _statements(module: ModuleType) -> list[ast.stmt]:
     try:
         return ast.parse(inspect.getsource(module)).body
-    except (OSError, TypeError, SyntaxError):  # a notebook has no file
+    except OSError, TypeError, SyntaxError:  # a notebook has no file
         return []
 
 

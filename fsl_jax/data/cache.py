@@ -157,7 +157,7 @@ class Entry:
         return int(np.clip(np.median([min(sides(file)) for file in sample]), least, most))
 
     def _decode(
-        self, listing: Listing, size: int, file: IO[bytes], bar: Any, repeats: "_Repeats"
+        self, listing: Listing, size: int, file: IO[bytes], bar: Any, repeats: _Repeats
     ) -> tuple[dict[str, dict[str, int]], str]:
         """Write the table, holding one class at a time. -> Images per class, and a fingerprint."""
         fingerprint, splits = hashlib.sha256(), {}

@@ -41,7 +41,7 @@ class Protocol:
     device_gb: float = 0.0
 
     @classmethod
-    def for_test(cls, settings: Settings) -> "Protocol":
+    def for_test(cls, settings: Settings) -> Protocol:
         test, data = settings.eval, settings.data
         return cls(
             (varying.TASK,) if test.varying else test.tasks,
@@ -54,7 +54,7 @@ class Protocol:
         )
 
     @classmethod
-    def for_validation(cls, settings: Settings) -> "Protocol":
+    def for_validation(cls, settings: Settings) -> Protocol:
         """The test's tasks, with balanced queries and clean images."""
         return cls(
             tuple(dataclasses.replace(task, dirichlet=0.0) for task in settings.eval.tasks),

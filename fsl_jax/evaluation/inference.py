@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from fsl_jax.types import Bound, Prepared, Scores, Support
 
 LARGEST_CHUNK_BYTES = 2**28
 IMAGES_FOR_MEAN = 2048
-
-T = TypeVar("T")
 
 
 def embed(
@@ -57,7 +55,7 @@ def embed(
     return tables
 
 
-def embed_batches(
+def embed_batches[T](
     encoder: Bound,
     heads: Sequence[Bound | None],
     batches: Iterable[tuple[T, np.ndarray, np.ndarray]],

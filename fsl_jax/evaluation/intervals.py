@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     influences: np.ndarray  # [2, images], as the even and as the odd episodes measure them
     kept: float = 1.0  # the share of the queries' patches that the head's mask kept
 
-    def minus(self, other: "Outcome") -> "Outcome":
+    def minus(self, other: Outcome) -> Outcome:
         return Outcome(self.accuracies - other.accuracies, self.influences - other.influences)
 
     def summary(self) -> tuple[float, float, float]:

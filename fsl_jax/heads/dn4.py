@@ -50,7 +50,7 @@ def _largest(x: Array, real: Array, count: int) -> Array:
     def insert(j: Array, top: list[Array]) -> list[Array]:
         new = jnp.where(real[j, :, None], x[j], BELOW_ANY_COSINE)
         candidates = [new, *(jnp.minimum(new, above) for above in top[:-1])]
-        return list(map(jnp.maximum, top, candidates))
+        return list(map(jnp.maximum, top, candidates, strict=True))
 
     lowest = jnp.full_like(x[0], BELOW_ANY_COSINE)
     return jnp.stack(lax.fori_loop(0, len(x), insert, [lowest] * count, unroll=6))

@@ -11,12 +11,12 @@ class Linear(NamedTuple):
     bias: Array  # [N]
 
     @classmethod
-    def zeros(cls, ways: int, channels: int) -> "Linear":
+    def zeros(cls, ways: int, channels: int) -> Linear:
         """The only start that suits any number of classes, in any order."""
         return cls(jnp.zeros((ways, channels)), jnp.zeros(ways))
 
     @classmethod
-    def nearest(cls, prototypes: Array, scale: Array | float) -> "Linear":
+    def nearest(cls, prototypes: Array, scale: Array | float) -> Linear:
         """Minus the scaled squared distances, but for a term that no class changes."""
         return cls(2 * scale * prototypes, -scale * jnp.sum(prototypes * prototypes, -1))
 

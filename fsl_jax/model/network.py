@@ -65,7 +65,7 @@ class Network:
         image = encoder.input_like(1, self.image_size)
         return jax.eval_shape(encoder.apply, self.weights["encoder"], image).shape[1:]
 
-    def changed(self, overrides: Mapping[str, Any], also: tuple[str, ...] = ()) -> "Network":
+    def changed(self, overrides: Mapping[str, Any], also: tuple[str, ...] = ()) -> Network:
         """This network with other options. A new head takes a form that needs no training.
 
         Args:

@@ -1,14 +1,12 @@
 """The inner problems of heads that fit something to the support."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import linalg
-
-T = TypeVar("T")
 
 
 def ridge_inverse(gram: Array, penalty: Array | float) -> Array:
@@ -19,7 +17,7 @@ def ridge_inverse(gram: Array, penalty: Array | float) -> Array:
     return root.mT @ root
 
 
-def descend(
+def descend[T](
     loss: Callable[[T], Array],
     start: T,
     steps: int,

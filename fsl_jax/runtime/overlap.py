@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,10 +13,8 @@ from fsl_jax.runtime.threads import CORES, map_ahead
 
 MOST_CALLS, MOST_SCRATCH_BYTES = 8, 2**30  # at once on a CPU
 
-T = TypeVar("T")
 
-
-def overlapped(
+def overlapped[T](
     program: parallel.Mapped, whole: Any, items: Iterable[tuple[T, Any]]
 ) -> Iterator[tuple[T, Any]]:
     """Each (label, share) -> (label, `program(whole, share)` on the host), in order.

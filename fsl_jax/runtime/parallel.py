@@ -8,7 +8,7 @@ import functools
 import os
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from fsl_jax.runtime import precision
 
 DEVICES = "devices"  # the name of pmap's axis
 EXIT_SECONDS = 30  # a process that fails alone waits this long, and then ends the whole job
-
-T = TypeVar("T")
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -57,7 +55,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def on_leader(action: Callable[[], T]) -> T:
+def on_leader[T](action: Callable[[], T]) -> T:
     """The leader alone acts, and every process gets its result, or fails as it did.
 
     Every process must call this at the same point, and `action` must not call it again.

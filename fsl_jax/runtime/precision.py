@@ -9,7 +9,7 @@ itself, which only the backbones' layers do.
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,8 @@ CPU_INFO = Path("/proc/cpuinfo")
 BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16"}
 AMPERE = 8.0  # the compute capability from which NVIDIA's GPUs multiply bfloat16
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def exact(function: Callable[P, T]) -> Callable[P, T]:
+def exact[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`function`, with its float32 products in float32 on every device."""
 
     @functools.wraps(function)

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     workdir: Workdir
     config: ConfigDict  # as tested
     retest: Mapping[str, Any]  # empty for the job that trains
-    after: "Job | None"  # what gives it its weights
+    after: Job | None  # what gives it its weights
 
     @property
     def key(self) -> str:
@@ -47,7 +47,7 @@ class Job(NamedTuple):
         content = json.dumps([str(self.workdir), tested], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
-    def chain(self) -> Iterator["Job"]:
+    def chain(self) -> Iterator[Job]:
         """The jobs that it needs, and then itself."""
         if self.after:
             yield from self.after.chain()

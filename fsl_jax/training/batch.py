@@ -29,7 +29,7 @@ class Share(NamedTuple):
     axes: tuple[str, ...]  # pmap's; none while a term is being initialised
 
     @classmethod
-    def of(cls, total: int, axes: tuple[str, ...]) -> "Share":
+    def of(cls, total: int, axes: tuple[str, ...]) -> Share:
         devices = lax.psum(1, axes)
         size = -(-total // devices)
         rows = (lax.axis_index(axes) if axes else 0) * size + jnp.arange(size)

@@ -78,7 +78,7 @@ def draws(objective: Objective, key: Any, first: int) -> Iterator[Drawn]:
     return objective.draw(jax.random.split(key)[0], first * objective.options.accumulate)
 
 
-def fitting_step(objective: Objective, state: State, inputs: Any) -> "Step":
+def fitting_step(objective: Objective, state: State, inputs: Any) -> Step:
     """`make_step`'s step. If that does not fit in a device, one that recomputes its activations.
 
     Recomputing costs a third more arithmetic, and changes no result.

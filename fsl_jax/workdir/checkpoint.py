@@ -57,7 +57,7 @@ class _OwnTemporaryPath(atomicity.AtomicRenameTemporaryPath):
     """
 
     @classmethod
-    def from_final(cls, final_path: epath.Path, **options: Any) -> "_OwnTemporaryPath":
+    def from_final(cls, final_path: epath.Path, **options: Any) -> _OwnTemporaryPath:
         name = f"{final_path.name}{UNFINISHED}-{secrets.token_hex(4)}"
         return cls(final_path.parent / name, final_path, **options)
 
@@ -79,7 +79,7 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def __enter__(self) -> "Checkpoints":
+    def __enter__(self) -> Checkpoints:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:

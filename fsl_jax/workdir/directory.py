@@ -209,7 +209,7 @@ class Workdir:
         try:
             stored = json.loads(path.read_bytes())
             version = int(stored["format"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             stored, version = None, 0
         if version > FORMAT:
             raise UserError(f"{path} has format {version}. Upgrade fsl_jax to read it.")
