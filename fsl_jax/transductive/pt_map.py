@@ -76,7 +76,7 @@ class PTMAP(VectorHead):
             # Minus the squared distance, less the query's own norm, which no class changes.
             closeness = 2 * dots[:, ways:] - jnp.sum(dots * mixture, 1, keepdims=True)
             logits = self.sharpness * closeness + bias[:, None]  # [N, Q]
-            best = without_absent(logits, present[:, None]).max(0)
+            best = ops.largest(without_absent(logits, present[:, None]), 0)
             logits = jnp.where(present[:, None], logits, best + math.log(NEXT_TO_NOTHING))
             plan, correction = sinkhorn(logits, supply, demand, self.sinkhorn_steps)
             return logits.T + correction, plan, bias + correction
