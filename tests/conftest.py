@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ from fsl_jax.main import main
 from fsl_jax.runtime import caches
 
 runtime.reuse_freed_memory()
+gc.set_threshold(100_000)  # as the command line does
 
 
 @pytest.fixture(scope="session", autouse=True)

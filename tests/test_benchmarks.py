@@ -72,6 +72,7 @@ def test_the_parts_below_are_all_of_them():
 
 
 @pytest.mark.parametrize("part", RUNS)
+@pytest.mark.slow
 def test_a_part_that_trains(part, gpu_results, tmp_path):
     planes = np.random.default_rng(0).integers(0, 256, (700, 3072), np.uint8)
     labels = np.arange(700) % 100
@@ -86,6 +87,7 @@ def test_a_part_that_trains(part, gpu_results, tmp_path):
 
 @pytest.mark.skipif(not all(map(find_spec, PEERS)), reason='needs pip install ".[bench]"')
 @pytest.mark.parametrize("part", PEERS_OF_PART)
+@pytest.mark.slow
 def test_a_part_that_times(part, gpu_results):
     """Each peer also has to reproduce fsl_jax's outputs before it is timed."""
     rows = json.loads((gpu_results(part) / f"{part}.json").read_text())["rows"]

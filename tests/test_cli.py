@@ -15,6 +15,7 @@ def rows(workdir):
     return json.loads((workdir / "results.json").read_text())["results"]
 
 
+@pytest.mark.slow
 def test_the_demonstration_learns(optimised, tmp_path, monkeypatch, capsys):
     """CAN's is a step of the tutorial."""
     monkeypatch.chdir(tmp_path)

@@ -103,6 +103,7 @@ def noise(size):
         "protonet.py:fc100,paper",
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_takes_a_step(spec):
     """Narrower and on fewer images than the real thing, which needs an accelerator."""
     smaller = {"backbone.widths": (4, 4, 4, 4), "pretrain.batch": 4, "train.ways": 2}

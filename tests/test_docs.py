@@ -51,6 +51,7 @@ def last_row(run):
     return json.loads((run / "results.json").read_text())["results"][-1]
 
 
+@pytest.mark.slow
 def test_the_tutorial(follow, optimised, tmp_path, capsys):
     follow("tutorial.md")
     assert "runs/can: ridge" in capsys.readouterr().out
@@ -73,6 +74,7 @@ def test_adding_a_method(follow, pretrained, tmp_path):
     assert np.ptp(Workdir(run).trained().weights["head"]["params"]["weights"]) > 0
 
 
+@pytest.mark.slow
 def test_extending(follow, optimised, tmp_path):
     follow("extending.md", SHORT)
     assert all(last_row(run)["accuracy"] > 35 for run in (tmp_path / "runs").iterdir())

@@ -40,7 +40,7 @@ def half_trained(tmp_path_factory):
     return workdir
 
 
-@pytest.mark.parametrize("method", LEARNING)
+@pytest.mark.parametrize("method", ["can", pytest.param("ssformers", marks=pytest.mark.slow)])
 def test_config_beats_its_untrained_self(method, half_trained, optimised, tmp_path):
     """Both sides start from one backbone, so all of the gain comes from the head's own loss."""
     options = {"backbone.from_run": str(half_trained), "eval.episodes": 300}
@@ -57,6 +57,7 @@ def test_config_beats_its_untrained_self(method, half_trained, optimised, tmp_pa
 @pytest.mark.parametrize(
     "method", sorted(set(heads.names()) - {*LEARNING, *PARAMETER_FREE, "maml"})
 )
+@pytest.mark.slow
 def test_a_config_runs_from_a_pre_training(method, pretrained, tmp_path):
     options = {"backbone.from_run": str(pretrained), "eval.episodes": 10, "train.queries": 1}
     accuracy = reduced_run(method, tmp_path, options | {"train.steps": 2 * (method in EPISODIC)})

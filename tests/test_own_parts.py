@@ -84,6 +84,7 @@ def test_a_config_file_sets_a_backbones_fields(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "wrn28_10"])
+@pytest.mark.slow
 def test_the_other_backbones_train(name, tmp_path):
     options = {"backbone.name": name, "pretrain.drop_rate": 0.1, "backbone.remat": True}
     assert main(train_args("protonet", tmp_path, PRETRAIN_ONLY | options)) == 0
@@ -209,6 +210,7 @@ def test_a_term_may_differentiate_the_backbone_and_keep_state(tmp_path):
     assert weights["head"]["params"]["Dense_0"]["bias"].all()
 
 
+@pytest.mark.slow
 def test_a_finished_run_teaches_without_labels(optimised, pretrained, tmp_path):
     term = {"name": "own_parts:Distil", "teacher": pretrained}
     options = {f"pretrain.terms.distil.{key}": value for key, value in term.items()}

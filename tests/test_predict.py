@@ -443,7 +443,12 @@ def test_a_failure_midway_leaves_the_earlier_table(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "hub"), [("README.md", False), ("README.md", True), ("docs/photos.md", False)]
+    ("page", "hub"),
+    [
+        ("README.md", False),
+        pytest.param("README.md", True, marks=pytest.mark.slow),
+        ("docs/photos.md", False),
+    ],
 )
 def test_the_examples_in_the_docs_run(page, hub, capsys):
     if hub:

@@ -177,6 +177,7 @@ def wait_for_a_checkpoint(run, leader):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_a_job_of_two_processes(tmp_path):
     unbroken, run, moved, unused = (tmp_path / name for name in ("a", "b", "c", "unused"))
 

@@ -103,6 +103,7 @@ def test_unlabelled_images_leave_the_support_and_queries_as_they_were():
     np.testing.assert_array_equal(semi.rows[:, : tasks[0].images], plain.rows)
 
 
+@pytest.mark.slow
 def test_ssformers_ablations_and_corruptions(root):
     # Heads that have hardly trained may agree on every query, but their gradients differ.
     runs = [Workdir(root / "glyphs-small" / name) for name in run_rows("ssformers-table3", root)]
@@ -113,6 +114,7 @@ def test_ssformers_ablations_and_corruptions(root):
     assert all_differ(corrupted)
 
 
+@pytest.mark.slow
 def test_can_ablations(root, capsys):
     found = run_rows("can-table2", root, "can-protonet-*,can-mean,can-learned,can,can-t")
     assert "GFLOPs" in capsys.readouterr().out
@@ -128,6 +130,7 @@ def test_can_ablations(root, capsys):
     assert not np.allclose(joint, start)
 
 
+@pytest.mark.slow
 def test_semi_supervised_training_and_testing(root, capsys):
     rows = "protonet-semi,protonet-semi-off,ssformers-semi-distractors"
     found = run_rows("ssformers-figure3", root, rows, **{"train.unlabeled": 2, "eval.unlabeled": 4})

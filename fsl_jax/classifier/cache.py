@@ -77,7 +77,10 @@ class Cache:
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         self._file.parent.mkdir(0o700, parents=True, exist_ok=True)  # features tell of the photos
-        with contextlib.closing(sqlite3.connect(self._file, WAIT_SECONDS)) as database, database:
+        with (
+            contextlib.closing(sqlite3.connect(self._file, timeout=WAIT_SECONDS)) as database,
+            database,
+        ):
             database.executescript(f"PRAGMA auto_vacuum = FULL; {TABLES}")
             yield database
 
