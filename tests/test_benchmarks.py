@@ -134,6 +134,7 @@ def test_the_plan_counts_kernels_traffic_and_arithmetic(benchmark_module):
     assert products == 3 * [(4 * (35 + 35 + 25), 2 * 25 * 7 / plan.PEAK_FLOPS["f32"])]
 
 
+@pytest.mark.slow
 def test_the_plan_compiles_each_program_of_a_run(benchmark_module):
     """For this CPU, since the GPU's compiler takes 4.6 GB."""
     plan = benchmark_module("h100_plan")

@@ -84,6 +84,7 @@ def test_extending(follow, optimised, tmp_path):
     assert grey.config.pretrain.augmentations.grey.chance == 0.5
 
 
+@pytest.mark.slow
 def test_the_references_examples(follow, tmp_path):
     follow("api.md")
     assert last_row(tmp_path / "runs/mine")["method"] == "ridge"

@@ -62,6 +62,7 @@ def test_a_file_without_splits_is_tested_whole_in_any_order(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_head_trains_on_them_and_is_reported(tmp_path, optimised):
     np.savez(tmp_path / "f.npz", features=features([4]), labels=LABELS, split=SPLIT)
     options = {

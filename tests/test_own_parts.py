@@ -179,6 +179,7 @@ def test_pretrained_trains_just_the_heads_that_have_parameters(tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "train"])
+@pytest.mark.slow
 def test_a_term_owns_parameters_sees_two_views_and_reads_a_teacher(stage, tmp_path, monkeypatch):
     def trained(name, rate):
         config = loading.load("configs/can.py", QUICK | {"pretrain.steps": 0, "train.steps": 0})
