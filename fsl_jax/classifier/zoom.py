@@ -5,9 +5,13 @@ Squeezed whole into the network's square, it would be a few patches among hundre
 
 import math
 
+import jax
 import numpy as np
+from jax import Array
 
+from fsl_jax import ops
 from fsl_jax.data.readers.images import Box
+from fsl_jax.runtime import precision
 
 LEAST_ASPECT, LEAST_SIDES = 3.0, 2.5  # a photo that is longer, or has so many times the pixels
 LEAST_SHARE = 0.6  # of all that stands out, which the object must be
@@ -24,8 +28,15 @@ def may_help(width: int, height: int, size: int) -> bool:
 
 def salience(patches: np.ndarray) -> np.ndarray:
     """[G * G, D] -> [G, G]: how unlike most of the picture each patch is."""
-    x = patches / np.linalg.norm(patches.astype(np.float32), axis=1, keepdims=True).clip(min=1)
-    return 1 - np.quantile(x @ x.T, 0.75, 1).reshape(math.isqrt(len(x)), -1)
+    cosines = np.asarray(_cosines(patches))
+    return 1 - np.quantile(cosines, 0.75, 1).reshape(math.isqrt(len(patches)), -1)
+
+
+@jax.jit
+@precision.exact
+def _cosines(patches: Array) -> Array:
+    """Not by NumPy, whose threads would then spin on the cores that embed the next photo."""
+    return ops.cosine(x := patches.astype(np.float32), x)
 
 
 def object_box(patches: np.ndarray, width: int, height: int) -> Box | None:
