@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         help="a hub name, a folder with its weights, a finished run, or a saved classifier "
-        "(SigLIP 2 with DINOv2; facebook/dinov2-small alone is four times as fast)",
+        "(SigLIP 2 with DINOv2; facebook/dinov2-small alone is three times as fast)",
     )
     add("--head", metavar="NAME", help="any head (the run's own, or auto)")
     add("--top-k", type=int, default=1, metavar="K", help="labels per photo (1)")
