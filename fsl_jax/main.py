@@ -18,6 +18,7 @@ VERBS = {  # each is a module in fsl_jax.cli, with `add_arguments` and `run`
     "predict": "classify your own photos from a few examples",
     "embed": "write the features of images to a file",
     "report": "draw a finished run's figures and page",
+    "export": "copy a finished run, with its chosen weights only",
     "compare": "compare runs on identical episodes",
     "sweep": "run a study, or a table of either paper",
 }

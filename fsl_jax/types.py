@@ -12,6 +12,7 @@ from flax import struct
 from jax import Array
 
 FEATURE_KINDS = ("vector", "map", "pyramid")
+MODEL_PARTS = ("encoder", "head", "classifier")
 
 Variables = dict[str, Any]
 """One module's Flax collections, such as `params` and `batch_stats`."""

@@ -6,7 +6,6 @@ from typing import Any
 from PIL import Image
 
 from fsl_jax.config import loading
-from fsl_jax.config.settings import Settings, stages
 from fsl_jax.data import datasets
 from fsl_jax.data.table import Split
 from fsl_jax.errors import UserError
@@ -56,7 +55,7 @@ def write(
         figures = episode.figures(sample, settings.eval.seed)
         if errors.mistakes and sample.has_images:
             figures["mistakes"] = charts.sheet(_mistakes(errors.mistakes, split))
-        if curves := _curves(workdir, settings):
+        if curves := workdir.curves():
             figures["curves"] = charts.curves(curves)
         if lines := _beside_published(sound, dataset.name):
             figures["results"] = charts.results(lines)
@@ -91,15 +90,6 @@ def write(
     )
     target.write("report.html", html.encode())
     say(f"Wrote {target.path / 'report.html'}, and its figures in {target.path / 'figures'}")
-
-
-def _curves(workdir: Workdir, settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    curves = {}
-    for stage in stages(settings):
-        with workdir.checkpoints(stage, read_only=True) as checkpoints:
-            if (checkpoint := checkpoints.restore()) and checkpoint.about["curve"]:
-                curves[stage] = checkpoint.about["curve"]
-    return curves
 
 
 def _by_episodes(rows: Sequence[results.Row]) -> dict[str, list[tuple[str, results.Row]]]:

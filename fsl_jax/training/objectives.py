@@ -31,9 +31,7 @@ from fsl_jax.training.terms import (
     RotationLoss,
     Term,
 )
-from fsl_jax.types import Training, Weights
-
-MODEL_PARTS = ("encoder", "head", "classifier")
+from fsl_jax.types import MODEL_PARTS, Training, Weights
 
 
 class Labels(NamedTuple):

@@ -17,9 +17,9 @@ from fsl_jax.runtime.memory import ran_out
 from fsl_jax.runtime.threads import map_ahead
 from fsl_jax.training import optimizers
 from fsl_jax.training.batch import Metrics
-from fsl_jax.training.objectives import MODEL_PARTS, Drawn, Labels, Objective
+from fsl_jax.training.objectives import Drawn, Labels, Objective
 from fsl_jax.training.terms import AVERAGE
-from fsl_jax.types import Weights
+from fsl_jax.types import MODEL_PARTS, Weights
 
 
 class State(NamedTuple):

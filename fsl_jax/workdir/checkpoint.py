@@ -32,6 +32,7 @@ from fsl_jax.runtime import parallel, signals
 from fsl_jax.runtime.console import say
 from fsl_jax.types import Weights, with_empty_parts
 
+ARRAYS = ("best", "latest")  # an exported run has no `latest`
 KEPT = 2  # the one before the newest is there in case the newest is damaged
 UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax takes no folder with this in its name for a step
 PAUSES = (0.1, 1.0, 4.0)  # seconds before each further attempt to read
@@ -118,8 +119,7 @@ class Checkpoints:
         self._check_lock()
         checksums = {name: _checksum(item) for name, item in items.items()}
         arguments = ocp.args.Composite(
-            latest=ocp.args.StandardSave(items["latest"]),
-            best=ocp.args.StandardSave(items["best"]),
+            **{name: ocp.args.StandardSave(items[name]) for name in ARRAYS if items[name]},
             about=ocp.args.JsonSave(items["about"] | {"checksums": checksums}),
         )
         try:
@@ -142,11 +142,15 @@ class Checkpoints:
 
     def restore(self, like: Any = None) -> Checkpoint | None:
         """The newest sound checkpoint, if any. `latest` is read only given a state `like` it."""
-        arrays = ("best",) if like is None else ("best", "latest")
+        arrays = ("best",) if like is None else ARRAYS
         if (items := parallel.on_leader(lambda: self._read_newest(arrays))) is None:
             return None
         latest = None if like is None else self._as_state(items, like)
         best = with_empty_parts(unflatten_dict(items["best"], sep=":"))
+        if "float16" in items["about"]:
+            best = jax.tree.map(
+                lambda x: x.astype(np.float32) if x.dtype == np.float16 else x, best
+            )
         return Checkpoint(latest, best, items["about"])
 
     def _read_newest(self, arrays: tuple[str, ...]) -> Items | None:

@@ -197,6 +197,15 @@ class Workdir:
             checkpoint = checkpoints.restore() if steps in checkpoints.steps() else None
         return checkpoint if checkpoint and checkpoint.about["step"] == steps else None
 
+    def curves(self) -> dict[str, list[dict[str, Any]]]:
+        """Each stage's learning curve. An exported run keeps them all with its last stage."""
+        curves: dict[str, Any] = {}
+        for stage in stages(loading.from_stored(self.description()["config"])):
+            with self.checkpoints(stage, read_only=True) as checkpoints:
+                if checkpoint := checkpoints.restore():
+                    curves |= checkpoint.about.get("curves", {stage: checkpoint.about["curve"]})
+        return {stage: curve for stage, curve in curves.items() if curve}
+
     def has_checkpoints(self, stage: str) -> bool:
         if not self.owner():
             return False
