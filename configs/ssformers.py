@@ -23,5 +23,5 @@ def get_config(spec: str = "") -> ConfigDict:
     if config.recipe == "strong":
         # Faster rates spoil projections this wide.
         config.head.key_width = 256
-        config.train.update(steps=300, shots=3, queries=4, learning_rate=1e-4)
+        config.train.update(steps=300, shots=3, queries=4, learning_rate=3e-5, backbone_rate=0.0)
     return config

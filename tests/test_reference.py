@@ -16,7 +16,7 @@ from fsl_jax.heads.base import prepared
 from fsl_jax.heads.can import CAN
 from fsl_jax.heads.ssformers import SSFormers, mutual_recruits
 from fsl_jax.model.building import GlobalClassifier, Model
-from fsl_jax.model.patches import TEST_PATCH_RATIO, patch_edges, patch_pyramid
+from fsl_jax.model.patches import PATCH_RATIO, patch_edges, patch_pyramid
 from fsl_jax.training.batch import EpisodeBatch, Share
 from fsl_jax.training.objectives import Episodic
 from fsl_jax.types import Bound, Support, Training
@@ -195,7 +195,7 @@ def test_patch_pyramid():
     image, grids = ref["image"], tuple(ref["grids"].tolist())
     boxes = []
     for grid in grids:
-        edges = np.transpose(patch_edges(len(image), grid, TEST_PATCH_RATIO))
+        edges = np.transpose(patch_edges(len(image), grid, PATCH_RATIO))
         boxes += [(top, left, bottom, right) for top, bottom in edges for left, right in edges]
     np.testing.assert_array_equal(boxes, ref["boxes"])
     patches = patch_pyramid(jnp.float32(image), None, grids, ref["patches"].shape[1])

@@ -173,7 +173,7 @@ def _program(encoder: Encoder, closely: bool) -> parallel.Mapped:
             return parallel.gather({"tokens": tokens, "patches": jnp.int8(tokens[:, :0, :0])})
         # A transformer notes finer patches than its map. Of joined networks the last one counts.
         notes = flatten_dict(noted)
-        (patches,) = notes[max(notes, key=lambda path: (path[-1] == "detail", path))]
+        patches = notes[max(notes, key=lambda path: (path[-1] == "detail", path))][0]
         patches = jax.lax.collapse(patches, 1, 3)
         largest = jnp.abs(patches).max(-1, keepdims=True).clip(min=1e-20)
         patches = jnp.int8(jnp.round(127 * patches / largest))

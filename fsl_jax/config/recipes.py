@@ -204,6 +204,7 @@ def _strong(config: ConfigDict, preset: Preset) -> None:
     """ResNet-10 at 32 pixels, for a few hours on a CPU."""
     config.backbone.update(name="resnet10", pools=3)
     config.features.grids = (2, 1)  # finer grids give patches far smaller than any training crop
+    config.features.mirror = preset.flip
     config.pretrain.update(
         steps=20_000,
         batch=256,

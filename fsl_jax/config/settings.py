@@ -50,7 +50,9 @@ class FeatureSettings:
     kind: str = option("vector", choices=FEATURE_KINDS)
     size: int = option(32, 8, 1024)
     grids: tuple[int, ...] = option((3, 2), 1, 16)
+    patch_ratio: float = option(2.0, 1, 16)
     flip_patches: bool = True
+    mirror: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

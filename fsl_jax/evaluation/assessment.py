@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fsl_jax import heads
+from fsl_jax.config.settings import FeatureSettings
 from fsl_jax.data.sampling import Task
 from fsl_jax.data.table import Dataset
 from fsl_jax.evaluation import results
@@ -71,6 +72,10 @@ def measure(
         (baseline,) = outcomes(network.whole_encoder, [BASELINE], split, plan)
     transductive = "self_training" if settings.eval.self_training else None
     parameters = [part.variables.get("params") for part in (encoder, head)]
+    features = dataclasses.asdict(settings.features)
+    for name in ("mirror", "patch_ratio"):  # so that a row replaces the same one of format 1
+        if getattr(encoder.module, name) == getattr(FeatureSettings, name):
+            del features[name]
     rows = []
     for task, outcome, others in zip(plan.tasks, own, baseline, strict=True):
         versus = dict(zip(results.ACCURACY, others.summary(), strict=True))
@@ -90,7 +95,7 @@ def measure(
                 "protonet": versus,
                 "kept": outcome.kept if head.module.drawn_as is Figure.PATCHES else None,
                 "backbone": settings.backbone.name,
-                "features": dataclasses.asdict(settings.features),
+                "features": features,
                 "head": {"name": settings.head.name, **settings.head.options},
                 "parameters": sum(leaf.size for leaf in jax.tree.leaves(parameters)),
                 "flops": episode_flops(encoder, head, task, split.images.shape[1]),

@@ -79,7 +79,7 @@ def build(settings: Settings, training_classes: int) -> Model:
     pixels: Any = {"mean": chosen.mean, "std": chosen.std, "crop": chosen.crop}
     encoder = Encoder(_backbone(settings), frozen=chosen.frozen, parent=None, **features, **pixels)
     if isinstance(head, Learner):
-        encoder = encoder.clone(blocks=head.cached_blocks)
+        encoder = encoder.clone(blocks=head.cached_blocks, mirror=False)
         head = head.clone(blocks=_blocks_after(encoder))
     return Model(encoder, head, classifier)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from fsl_jax.backbones import preprocessing_of
 from fsl_jax.errors import UserError
-from fsl_jax.model.patches import patch_pyramid
+from fsl_jax.model.patches import PATCH_RATIO, patch_pyramid
 from fsl_jax.ops.resample import enlarge, resize
 from fsl_jax.types import Features, Training
 
@@ -22,7 +22,9 @@ class Encoder(nn.Module):
     kind: str = "vector"
     size: int = 84  # the side of what the backbone sees: the image, or each patch
     grids: tuple[int, ...] = (4, 2)
+    patch_ratio: float = PATCH_RATIO
     flip_patches: bool = True  # at random, in training
+    mirror: bool = False  # at inference, average each token with its mirror image's
     frozen: bool = False  # the backbone keeps its weights and its BatchNorm statistics
     mean: tuple[float, ...] = ()  # these two take the place of the backbone's own
     std: tuple[float, ...] = ()
@@ -46,13 +48,19 @@ class Encoder(nn.Module):
             x = self.backbone(x, training, range(self.blocks)) if self.blocks else x
             return jax.lax.collapse(x.astype(jnp.float32), 1, 3)
         features = _as_features(self.backbone(x, training), x)
+        if self.mirror and training is None:
+            other = _as_features(self.backbone(x[:, :, ::-1], None), x)
+            other = other._replace(map=other.map[:, :, ::-1])
+            features = jax.tree.map(lambda one, two: (one + two) / 2, features, other)
         self.sow("intermediates", "map", features.map)
         tokens = features.map if self.kind == "map" else features.vector
         return tokens.reshape(len(images), -1, tokens.shape[-1])
 
     def _cut_patches(self, x: Array, training: Training | None) -> tuple[Array, Training | None]:
         """Each patch goes through the backbone as an image of its own: [BP, size, size, 3]."""
-        cut = jax.vmap(lambda image, key: patch_pyramid(image, key, self.grids, self.size))
+        cut = jax.vmap(
+            lambda image, key: patch_pyramid(image, key, self.grids, self.size, self.patch_ratio)
+        )
         if training is None:
             return jax.lax.collapse(cut(x, None), 0, 2), None
         count = sum(grid * grid for grid in self.grids)

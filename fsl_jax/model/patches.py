@@ -8,8 +8,7 @@ from jax import Array
 from fsl_jax.ops.resample import resize_matrix
 from fsl_jax.runtime import precision
 
-TEST_PATCH_RATIO = 2.0
-TRAIN_PATCH_RATIOS = (1.0, 3.0)
+PATCH_RATIO = 2.0  # of a patch's side to its cell's
 
 
 def patch_edges(length: int, grid: int, ratio: Array | float) -> tuple[Array, Array]:
@@ -21,19 +20,21 @@ def patch_edges(length: int, grid: int, ratio: Array | float) -> tuple[Array, Ar
 
 
 @precision.exact
-def patch_pyramid(image: Array, key: Array | None, grids: tuple[int, ...], size: int) -> Array:
+def patch_pyramid(
+    image: Array, key: Array | None, grids: tuple[int, ...], size: int, ratio: float = PATCH_RATIO
+) -> Array:
     """A square image [L, L, 3] -> patches [P, size, size, 3], row by row, grid after grid.
 
-    With a key, as in training, each grid draws its own ratio.
+    With a key, as in training, each grid draws its own ratio, within half of this one.
     """
     length = len(image)
     chex.assert_shape(image, (length, length, 3))
-    ratios = jnp.full(len(grids), TEST_PATCH_RATIO)
+    ratios = jnp.full(len(grids), ratio)
     if key is not None:
-        ratios = jax.random.uniform(key, ratios.shape, float, *TRAIN_PATCH_RATIOS)
+        ratios = jax.random.uniform(key, ratios.shape, float, 0.5 * ratio, 1.5 * ratio)
     patches = []
-    for grid, ratio in zip(grids, ratios, strict=True):
-        weights = resize_matrix(*patch_edges(length, grid, ratio), length, size)
+    for grid, own in zip(grids, ratios, strict=True):
+        weights = resize_matrix(*patch_edges(length, grid, own), length, size)
         cut = jnp.einsum("iyh,hwc,jxw->ijyxc", weights, image, weights)
         patches.append(cut.reshape(grid * grid, size, size, 3))
     return jnp.concatenate(patches)

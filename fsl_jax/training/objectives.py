@@ -181,7 +181,9 @@ class Objective:
         if term.teacher == AVERAGE:
             return Teacher(self.model, weights[AVERAGE])
         teacher, own = self.teachers[term.teacher], self.model.encoder
-        encoder = teacher.model.whole_encoder.clone(kind=own.kind, grids=own.grids)
+        encoder = teacher.model.whole_encoder.clone(
+            kind=own.kind, grids=own.grids, patch_ratio=own.patch_ratio
+        )
         model = dataclasses.replace(teacher.model, encoder=encoder)
         return dataclasses.replace(teacher, model=model, weights=weights[term.teacher])
 
