@@ -118,7 +118,8 @@ def programs(settings: Settings) -> Iterator[Program]:
             objective = kind(model, options, split, fraction)
             state = step.initial_state(objective, weights, key)
             inputs = next(step.batches(objective, Feed(images, math.inf), key, 0))
-            encoder = Bound(objective.model.encoder, weights["encoder"])
+            own = objective.model.encoder
+            encoder = Bound(own if own.frozen else own.clone(mirror=False), weights["encoder"])
             # Each convolution has two gradients, which cost as much as it does.
             needed = (1 if encoder.module.frozen else 3) * convolution_flops(encoder, size)
             yield Program(

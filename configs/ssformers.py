@@ -15,13 +15,12 @@ def get_config(spec: str = "") -> ConfigDict:
         config.train.augment.flip = False  # each patch is flipped on its own
     else:
         config.head.near_identity = True
-    if config.recipe in ("small", "fast") and not is_demo(config):
+    if config.recipe == "small" and not is_demo(config):
         # One model serves 1 and 5 shots, and most of the learning is the head's.
         config.train.update(shots=3, queries=4, learning_rate=3e-3, backbone_rate=0.03)
-    if config.recipe == "small" and not is_demo(config):
         config.features.grids = (2, 1)  # a finer grid cuts patches of too few pixels
-    if config.recipe == "strong":
-        # Faster rates spoil projections this wide.
+    if config.recipe in ("strong", "fast"):
+        # Faster rates cost accuracy at 5 shots, and training the backbone too costs it at both.
         config.head.key_width = 256
         config.train.update(steps=300, shots=3, queries=4, learning_rate=3e-5, backbone_rate=0.0)
     return config

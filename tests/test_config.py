@@ -99,6 +99,7 @@ def noise(size):
         "ssformers.py:cifar_fs,paper",
         "ssformers.py:mini_imagenet,paper_conv",
         "ssformers.py:cifar_fs,strong",
+        "can.py:mini_imagenet,fast",
         "can.py:tiered_imagenet,paper",
         "protonet.py:fc100,paper",
     ],

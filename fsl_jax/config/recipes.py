@@ -225,23 +225,11 @@ def _strong(config: ConfigDict, preset: Preset) -> None:
 
 
 def _fast(config: ConfigDict, preset: Preset) -> None:
-    """ResNet-12 at the images' own size, for one accelerator."""
-    config.backbone.update(name="resnet12", pools=3 if preset.image_size < 64 else 4)
-    config.features.size = preset.image_size
-    config.pretrain.update(
-        steps=15_000,
-        batch=512,
-        optimizer="muon",
-        learning_rate=0.005,
-        weight_decay=0.1,
-        warmup=0.03,
-        average=0.999,
-        label_smoothing=0.1,
-        rotation_weight=1.0,
-    )
-    config.pretrain.augment.update(min_area=0.2, jitter=0.4)
-    _short_episodic_stage(config, 1000, 5e-4, 5)
-    config.train.episodes_per_step = 2
+    """`strong` for one accelerator: wider, on twice the batch, and at the images' own size."""
+    _strong(config, preset)
+    config.backbone.update(widths=(128, 256, 512, 1024), pools=3 if preset.image_size < 64 else 4)
+    config.features.size = max(preset.image_size, config.features.size)
+    config.pretrain.batch = 512
     config.checkpoint_every = 5000
     config.validation.images_per_class = 300
 

@@ -168,7 +168,9 @@ def _pretraining(own: ConfigDict, root: Workdir) -> Job:
     switch_head(config, "protonet")
     config.head.update(metric="cosine", scale=10.0)
     config.train, config.eval, config.own = usual.train, usual.eval, usual.own
-    config.features.update(kind="vector", grids=usual.features.grids)
+    config.features.update(
+        kind="vector", grids=usual.features.grids, patch_ratio=usual.features.patch_ratio
+    )
     config.pretrain.generations, config.method = 0, "pretraining"
     config.eval.update(split="val", shots=(1,), queries=own.eval.queries)
     config.eval.ways = int(np.min(own.eval.ways))
