@@ -70,6 +70,12 @@ def test_a_borrowed_paper_recipe_has_a_caveat(spec, words):
     assert words in caveat if words else not caveat
 
 
+def test_a_head_that_trains_over_a_random_backbone_says_so(tmp_path, capsys):
+    options = {"pretrain.steps": 0, "train.backbone_rate": 0, "train.validations": 0}
+    assert main(train_args("ssformers", tmp_path, options)) == 0
+    assert "keeps its random weights" in capsys.readouterr().out
+
+
 def test_a_run_that_trains_nothing_says_so(tmp_path, capsys):
     assert main(train_args("protonet:glyphs,paper_conv", tmp_path, UNTRAINED)) == 0
     assert "keeps its random weights" in capsys.readouterr().out

@@ -93,7 +93,8 @@ def validity(
         notes.append(
             f"These are not the images that the run had when it trained on {trained.data.name}."
         )
-    learns = not backbone.frozen and (trained.pretrain.steps or trained.train.steps)
+    in_episodes = trained.train.steps and trained.train.backbone_rate
+    learns = not backbone.frozen and (trained.pretrain.steps or in_episodes)
     if not (learns or backbone.from_run or backbone.architecture or backbone.given_shape):
         notes.append(
             "Nothing trains the backbone, so it keeps its random weights. Start it from a "
