@@ -154,6 +154,7 @@ def test_the_cached_and_the_adapted_blocks_make_the_whole_backbone(name):
     chex.assert_trees_all_close(*both(rng.integers(0, 256, (2, 8, 8, 3), np.uint8)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_learner_trains_the_backbone_and_then_serves_every_command(
     pretrained, optimised, tmp_path
 ):

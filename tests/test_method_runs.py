@@ -64,6 +64,7 @@ def test_a_config_runs_from_a_pre_training(method, pretrained, tmp_path):
     assert accuracy > (0 if method in ("leo", "relation") else 40)  # those start from nothing
 
 
+@pytest.mark.slow
 def test_each_generation_starts_afresh_and_learns_from_the_one_before(
     pretrained, optimised, tmp_path
 ):

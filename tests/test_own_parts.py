@@ -38,6 +38,7 @@ def config_file(folder, *lines, head="protonet"):
     return str(folder / "mine.py")
 
 
+@pytest.mark.slow
 def test_a_backbone_goes_through_training_eval_report_and_predict(tmp_path):
     run, options = tmp_path / "run", {"backbone.name": "own_parts:Net", "backbone.width": 6}
     assert main(train_args("can", run, options | {"backbone.kernel_size": 5})) == 0
@@ -154,6 +155,7 @@ def test_an_options_name_does_not_decide_its_range():
     assert checks.settings(config).head.options == {"kernel_size": 1, "scale": -0.5}
 
 
+@pytest.mark.slow
 def test_pretrained_trains_just_the_heads_that_have_parameters(tmp_path):
     def steps(method, overrides=None):
         return loading.load(f"configs/{method}.py:folder,pretrained", overrides).train.steps
@@ -199,6 +201,7 @@ def test_a_term_owns_parameters_sees_two_views_and_reads_a_teacher(stage, tmp_pa
     assert main(["report", f"--workdir={tmp_path / 'run'}"]) == 0
 
 
+@pytest.mark.slow
 def test_a_term_may_differentiate_the_backbone_and_keep_state(tmp_path):
     options = {"pretrain.steps": 0, "train.average": 0.5, "features.kind": "pyramid"}
     options |= {"train.terms.attack.name": "own_parts:Adversarial"}
@@ -237,6 +240,7 @@ def test_views_differ_and_unlabelled_images_have_no_label():
     assert (first != second).any() and (second != third).any()
 
 
+@pytest.mark.slow
 def test_an_augmentation_and_an_option_of_ones_own(tmp_path, capsys):
     file = config_file(
         tmp_path,

@@ -148,6 +148,7 @@ def test_an_accelerators_batches_give_each_episode_the_same_accuracy(monkeypatch
     assert (found != expected).sum() <= 2
 
 
+@pytest.mark.slow
 def test_a_whole_run_takes_an_accelerators_path(finished_run, monkeypatch, tmp_path):
     on_a_cpu = finished_run("ssformers")
     accelerators.take_their_branches(monkeypatch)

@@ -69,6 +69,7 @@ def test_the_first_caller_makes_a_shared_change_and_the_last_undoes_it():
     assert events == ["made", "between", "undone"]
 
 
+@pytest.mark.slow
 def test_a_step_recomputes_its_activations_only_if_memory_is_short(tmp_path, monkeypatch, capsys):
     assert main(train_args("can", tmp_path / "roomy")) == 0
     assert "recomputing" not in capsys.readouterr().out

@@ -24,6 +24,7 @@ def sweep(root, *words):
     return main(["sweep", f"--workdir={root}", *flags(QUICK), *words])
 
 
+@pytest.mark.slow
 def test_it_shares_chooses_tests_and_resumes(tmp_path, monkeypatch, capsys):
     words = *CONFIGS, "--vary=head.metric=euclidean,cosine", "--seeds=2", "--format=latex"
     assert sweep(tmp_path, *words) == 0

@@ -128,6 +128,7 @@ def test_a_test_that_is_stopped_keeps_the_results(finished_run, tmp_path, monkey
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments():
     command = [sys.executable, ROOT / "benchmarks/kills.py", "--kills=2"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=1800)
