@@ -14,9 +14,12 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["FSL_JAX_CIFAR_URL"] = "http://127.0.0.1:1/"  # no test may reach the real server
 
 import jax
+from albums import SMALL, write_classes, write_dinov2
 from helpers import PRETRAINING, reduced_run, train_args
+from predicting import NAMES
 
 from fsl_jax import runtime
+from fsl_jax.classifier import storage
 from fsl_jax.main import main
 from fsl_jax.runtime import caches
 
@@ -60,6 +63,25 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("FSL_JAX_CACHE", str(tmp_path / "cache"))
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return write_dinov2(tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(scope="module")
+def network(weights):
+    return storage.open_classifier(weights, None, SMALL).network
+
+
+@pytest.fixture
+def among_photos(tmp_path, monkeypatch):
+    """Work in a folder that holds what `predicting.predict` reads."""
+    monkeypatch.chdir(tmp_path)
+    write_dinov2(Path("weights"))
+    write_classes(Path("examples"), NAMES, 3)
+    write_classes(Path("photos"), NAMES, 2, first=100)
 
 
 @pytest.fixture

@@ -17,16 +17,6 @@ from fsl_jax.data.readers import images
 from fsl_jax.errors import UserError
 
 
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    return write_dinov2(tmp_path_factory.mktemp("weights"))
-
-
-@pytest.fixture(scope="module")
-def network(weights):
-    return storage.open_classifier(weights, None, SMALL).network
-
-
 def accuracy(classifier, query, truth):
     return np.mean(probabilities(classifier, query).argmax(1) == truth)
 

@@ -1,57 +1,24 @@
+"""`fsl-jax predict`: its tables, sorted folders and errors."""
+
 import csv
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from albums import SIGLIP, SMALL, need_hub, photo, write_classes, write_dinov2, write_siglip
-from helpers import ROOT, contents, flags
+from albums import SIGLIP, need_hub, photo, write_classes, write_siglip
+from helpers import ROOT, contents
 from PIL import Image
+from predicting import NAMES, labels, predict, table
 
-from fsl_jax import FewShotClassifier
 from fsl_jax.backbones import pretrained
-from fsl_jax.classifier import storage, support
+from fsl_jax.classifier import support
 from fsl_jax.cli.predict import classifying
 from fsl_jax.main import main
 
-NAMES = ["cat", "dog", "owl"]
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_dinov2(Path("weights"))
-    write_classes(Path("examples"), NAMES, 3)
-    write_classes(Path("photos"), NAMES, 2, first=100)
-
-
-def predict(*args):
-    support = ["--support=examples"] * (not any(arg.startswith("--support") for arg in args))
-    return main(["predict", "--model=weights", *flags(SMALL), *support, *args])
-
-
-def table(path="predictions.csv"):
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(Path(path).read_text("utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
+pytestmark = pytest.mark.usefixtures("among_photos")
 
 
 def test_it_writes_the_table_and_reports_accuracy(capsys):
@@ -80,33 +47,6 @@ def test_it_writes_the_table_and_reports_accuracy(capsys):
     assert "Copies of examples, which flatter that accuracy: 9." in capsys.readouterr().out
 
 
-def test_saving_does_not_drop_all_of_a_saved_classifiers_examples(capsys):
-    assert predict("--save=birds.fsl") == predict("--save=birds.fsl") == 0
-    before = Path("birds.fsl").read_bytes()
-    assert predict("--support=photos", "--save=birds.fsl") == 1
-    assert "give --model=birds.fsl too" in capsys.readouterr().err
-    assert Path("birds.fsl").read_bytes() == before
-    assert main(["predict", "--model=brids.fsl", "--query=photos"]) == 1
-    assert re.search(r"no saved classifier \S+brids.fsl", capsys.readouterr().err)
-
-
-def test_saving_again_drops_what_was_removed_but_no_class_that_was_added(capsys):
-    assert predict("--save=birds.fsl") == 0
-    Path("examples/cat/0.png").unlink()
-    assert predict("--save=birds.fsl") == 0
-    assert len(storage.load("birds.fsl").examples.labels) == 8
-
-    def add(number):
-        write_classes(Path(f"more{number}"), [f"emu{number}"], 1, first=50 + number)
-        return main(["predict", "--model=birds.fsl", f"--support=more{number}", "--save=birds.fsl"])
-
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(add, range(2))) == [0, 0]
-    assert predict("--save=birds.fsl") == 1
-    assert "of emu0, emu1, which would be lost" in capsys.readouterr().err
-    assert len(storage.load("birds.fsl").examples.classes) == 5
-
-
 @pytest.mark.parametrize(("old", "new"), [("png,cat", "png,owl"), ("error", "error,checked")])
 def test_an_edited_table_is_never_replaced(old, new, capsys):
     assert predict("--query=photos") == predict("--query=photos/cat") == 0
@@ -119,12 +59,6 @@ def test_an_edited_table_is_never_replaced(old, new, capsys):
     assert Path("predictions.csv").read_text() == edited
     kept = "copy.csv" if predict("--query=photos", "--out=copy.csv") else "copy.1.csv"
     assert Path(kept).read_text() == edited
-
-
-def labels(file):
-    examples = storage.load(file).examples
-    pairs = zip(examples.names, examples.labels, strict=True)
-    return {os.path.relpath(name): label for name, label in pairs}
 
 
 @pytest.mark.parametrize(("separator", "encoding"), [(",", "utf-8"), (";", "utf-8-sig")])
@@ -168,17 +102,6 @@ def test_a_table_may_have_a_title_and_a_macs_accents(top, tmp_path):
     assert label == "cup"
 
 
-def test_a_moved_example_has_its_new_label_and_others_can_be_forgotten():
-    again = ["predict", "--model=a.fsl", "--save=a.fsl"]
-    assert predict("--save=a.fsl") == 0
-    Path("examples/cat/0.png").rename("examples/dog/moved.png")
-    assert main([*again, "--support=examples", "--query=examples/dog/moved.png"]) == 0
-    assert (table()[0]["label"], len(labels("a.fsl"))) == ("dog", 9)
-    Path("examples/cat/1.png").unlink()
-    assert main([*again, "--forget", "owl", "examples/cat/1.png", "examples/dog/moved.png"]) == 0
-    assert sorted(labels("a.fsl").values()) == ["cat", "dog", "dog", "dog"]
-
-
 @pytest.mark.parametrize("link", [False, True])
 def test_sorting_moves_and_replaces_nothing(link, capsys):
     Path("labels.csv").write_text("path,label\nexamples/cat/0.png,../up\nexamples/dog/0.png,dog\n")
@@ -216,85 +139,6 @@ def test_the_table_goes_to_a_pipe_alone_or_has_tabs(capsys):
     assert Path("a.tsv").read_text().replace("\t", ",") == out
 
 
-def test_one_class_gets_an_anomaly_and_a_heat_map():
-    write_classes(Path("examples"), NAMES, 12)
-    assert predict("--support=examples/cat", "--query=photos", "--gallery=g.html") == 0
-    assert [row["label"] for row in table()] == ["cat"] * 2 + ["unknown"] * 4
-    assert float(table()[0]["anomaly"]) < float(table()[2]["anomaly"])
-    assert sum(attrs.get("alt") == "heat map" for _, attrs in Page("g.html").tags) == 6
-    args = ["--support=examples/cat", "--query", "examples/cat", "photos/dog"]
-    assert predict(*args, "--sort-into=sorted") == 0
-    assert min(float(row["anomaly"]) for row in table()) < 0
-    assert sorted(path.name for path in Path("sorted").iterdir()) == ["cat", "unsorted"]
-    before = contents(Path("examples"))
-    assert predict(*args, "--sort-into=examples") == 1
-    assert contents(Path("examples")) == before
-
-
-def test_a_table_corrects_numbers_and_its_labels_are_not_saved_over(capsys):
-    paths = sorted(Path("examples").glob("*/*"))
-    FewShotClassifier("weights", options=SMALL).fit(paths, [0] * 3 + [1] * 6).save("a.fsl")
-    Path("fix.csv").write_text("path,label\nexamples\\cat\\0.png,1\nexamples\\cat\\1.png,unknown\n")
-    assert main(["predict", "--model=a.fsl", "--support=fix.csv", "--save=a.fsl"]) == 0
-    assert sum(labels("a.fsl").values()) == 7
-    assert predict("--save=a.fsl") == 1
-    assert "which would become cat" in capsys.readouterr().err
-    grown = FewShotClassifier("weights", options=SMALL).fit("examples").partial_fit("photos")
-    assert grown.partial_fit("fix.csv").classes_.tolist() == ["1", *NAMES]
-
-
-def test_names_alone_classify_and_can_be_saved():
-    write_siglip(Path("siglip"))
-    args = ["predict", "--query=photos", "--top-k=2", "--gallery=g.html"]
-    assert main([*args, "--model=siglip", '--classes=cat, "dog, big"', "--save=a.fsl"]) == 0
-    first = table()
-    assert {first[0]["label"], first[0]["label_2"]} == {"cat", "dog, big"}
-    assert len({row["probability"] for row in first}) > 1
-    assert predict("--model=siglip", "--classes=猫", "--query=photos", "--out=b.csv") == 0
-    assert predict("--model=siglip", "--classes=emu", "--query=photos", "--unknown") == 1
-    Path("siglip").rename("gone")
-    assert main([*args, "--model=a.fsl"]) == 0
-    assert table() == first
-
-
-def test_a_person_corrects_labels_in_a_browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    Path("photos/owl/101.png").rename(odd := 'photos/owl/é, "<b>".png')
-    assert predict("--query=photos", "--gallery=g.html", "--next=2") == 0
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=browser, args=["--disable-quic"]).new_page()
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: faults.append(message.text))
-        page.goto(Path("g.html").absolute().as_uri())
-        shown = page.locator(".photo:visible")
-        page.select_option("#kind", ".next")
-        assert shown.count() == 2
-        page.select_option("#kind", "")
-        page.select_option("#label", "cat")
-        first, second = (os.path.relpath(card.get_attribute("data-path")) for card in shown.all())
-        shown.first.click()
-        assert page.locator("dialog img").bounding_box()["width"] > 300
-        page.click("#suggestions button:has-text('dog')")
-        page.keyboard.press("/")
-        page.keyboard.type("=new\n")
-        page.keyboard.press("Escape")
-        page.select_option("#label", "")
-        page.fill("#search", "<B>")
-        shown.focus()
-        for key in ("2", "Delete", "1"):
-            page.keyboard.press(key)
-        with page.expect_download() as download:
-            page.click("#save")
-        download.value.save_as("corrections.csv")
-    assert not faults
-    assert "'=new" in Path("corrections.csv").read_text()
-    assert predict("--support=corrections.csv", "--save=a.fsl") == 0
-    assert labels("a.fsl") == {first: "dog", second: "=new", odd: "owl"}
-
-
 def test_the_files_are_written_when_nobody_reads_the_output(monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
@@ -304,39 +148,6 @@ def test_the_files_are_written_when_nobody_reads_the_output(monkeypatch):
     assert len(table()) == 6 and Path("birds.fsl").exists()
 
 
-def test_deep_queries_are_read_as_the_saved_examples_were():
-    for folder, first in (("deep", 0), ("dim", 9)):
-        for name, gain in {"bright": 16, "dark": 4}.items():
-            Path(folder, name).mkdir(parents=True)
-            for variant in (first, first + 1):
-                values = photo(0, variant, 5)[..., 0].astype("uint16") * gain
-                Image.fromarray(values).save(f"{folder}/{name}/{variant}.tif")
-    assert predict("--support=deep", "--save=deep.fsl") == 0
-    assert storage.load("deep.fsl").examples.ranges == {"integers": [0, 4095]}
-    assert main(["predict", "--model=deep.fsl", "--query=dim/dark"]) == 0
-    assert [row["label"] for row in table()] == ["dark"] * 2
-
-
-def test_names_stay_text_in_the_table_and_the_gallery():
-    names = ["=1+1", "<img src=x onerror=alert(1)>", '猫, "é"']
-    write_classes(Path("odd"), names, 2)
-    files = ["@a.png", "<script>.png", os.fsdecode(b"caf\xe9.png")]
-    os.chdir("photos/cat")
-    for kind, file in enumerate(files):
-        Image.fromarray(photo(kind, 50)).save(file)
-    args = ["--model=../../weights", "--support=../../odd", "--query=.", "--gallery=g.html"]
-    assert predict(*args) == 0
-
-    assert Path("predictions.csv").read_bytes().startswith(b"\xef\xbb\xbfpath,")
-    labels = {row["path"]: row["label"] for row in table()}
-    assert labels["'@a.png"] == "'=1+1"
-    assert labels["caf\\udce9.png"] == names[2]
-    page = Page("g.html")
-    assert all(name in page.text for name in (*names, "<script>.png"))
-    assert [tag for tag, attrs in page.tags if tag == "script" or "onerror" in attrs] == ["script"]
-    assert [attrs["src"][:5] for tag, attrs in page.tags if tag == "img"] == ["data:"] * 5
-
-
 def test_unknown_photos_keep_their_closest_label():
     write_classes(Path("examples"), NAMES, 10)
     Image.fromarray(photo(7, 0)).save("stranger.png")
@@ -344,40 +155,6 @@ def test_unknown_photos_keep_their_closest_label():
     (row,) = table()
     assert (row["label"], row["probability"]) == ("unknown", "")
     assert row["closest_label"] in NAMES
-
-
-def test_a_saved_classifier_takes_a_new_class_and_starts_without_slow_imports():
-    assert predict("--save=birds.fsl") == 0
-    Path("weights").rename("moved")
-    Path("examples").rename("moved too")
-    Path("more/emu").mkdir(parents=True)
-    Image.fromarray(photo(3, 0)).save("more/emu/0.png")
-    assert main(["predict", "--model=birds.fsl", "--support=more", "--save=birds.fsl"]) == 0
-    assert main(["predict", "--model=birds.fsl", "--query=photos", "--gallery=g.html"]) == 0
-    assert all(row["label"] == row["true_label"] for row in table())
-
-    Image.fromarray(photo(3, 1)).save("one.png")
-    code = (
-        "import sys; from fsl_jax.main import main\n"
-        "main(['predict', '--model=birds.fsl', '--query=one.png'])\n"
-        "print({'sklearn', 'orbax', 'matplotlib', 'huggingface_hub'} & set(sys.modules))"
-    )
-    out = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300)
-    assert "one.png: emu (" in out
-    assert out.endswith("set()\n")
-
-
-@pytest.mark.parametrize("method", ["ssformers", "can"])
-def test_a_finished_run_classifies_and_shows_its_attention(finished_run, method):
-    args = ["predict", "--support=examples", "--query=photos", "--gallery=g.html"]
-    assert main([*args, f"--model={finished_run(method)}", "--save=run.fsl"]) == 0
-    first = table()
-    assert {row["label"] for row in first} <= set(NAMES)
-    assert sum(attrs.get("alt") == "attention" for _, attrs in Page("g.html").tags) == 6
-    assert main([*args, "--model=run.fsl"]) == 0
-    assert table() == first
-    assert main([*args, f"--model={finished_run(method)}", "--head=simpleshot"]) == 0
-    assert table() != first
 
 
 @pytest.mark.parametrize(
