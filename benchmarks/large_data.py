@@ -53,8 +53,8 @@ ROUNDS = 9
 
 def config_of(scratch: Path, divisor: int, method: str = "ssformers") -> ConfigDict:
     """The `small` recipe: the cheaper a step, the more a slow feed would show."""
-    path = str(scratch / f"source-{divisor}")
-    return loading.load(f"configs/{method}.py:tiered_imagenet,small", {"data.path": path})
+    options = {"data.path": str(scratch / f"source-{divisor}"), "features.mirror": False}
+    return loading.load(f"configs/{method}.py:tiered_imagenet,small", options)
 
 
 def report(**row: Any) -> None:

@@ -16,8 +16,8 @@ def get_config(spec: str = "") -> ConfigDict:
     else:
         config.head.near_identity = True
     if config.recipe == "small" and not is_demo(config):
-        # One model serves 1 and 5 shots, and most of the learning is the head's.
-        config.train.update(shots=3, queries=4, learning_rate=3e-3, backbone_rate=0.03)
+        # One model serves 1 and 5 shots. So small a backbone gains from training on the patches.
+        config.train.update(steps=800, shots=3, queries=3, backbone_rate=0.5)
         config.features.grids = (2, 1)  # a finer grid cuts patches of too few pixels
     if config.recipe in ("strong", "fast"):
         # Faster rates cost accuracy at 5 shots, and training the backbone too costs it at both.

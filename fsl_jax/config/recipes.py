@@ -187,6 +187,7 @@ def _pretrain_conv(config: ConfigDict) -> None:
 def _small(config: ConfigDict, preset: Preset) -> None:
     """Conv-64F at 32 pixels, for a CPU."""
     config.backbone.pools = 3
+    config.features.mirror = preset.flip
     _pretrain_conv(config)
     _short_episodic_stage(config, 400, 1e-3, 3)
     config.validation.images_per_class = 150
