@@ -53,7 +53,8 @@ def test_a_finished_run_gives_its_results_again(name, stored, images):
 def test_a_stopped_run_ends_as_it_would_have(name, stored, images, capsys):
     expected = answers(stored, name)
     assert_same_rows(make.run(name, images, stored / name), expected["rows"])
-    assert "found step 2 of 4" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "found step 2 of 4" in out and "began without features.mirror" in out
     weights = make.weights_of(stored / name)
     assert weights.keys() == {key for key in expected["weights"] if "rotation" not in key}
     for key, values in weights.items():

@@ -20,6 +20,7 @@ from fsl_jax.data.table import Dataset
 from fsl_jax.errors import UserError, some
 from fsl_jax.model.network import Network
 from fsl_jax.runtime import parallel
+from fsl_jax.runtime.console import say
 from fsl_jax.types import Weights
 from fsl_jax.workdir import locks
 from fsl_jax.workdir.checkpoint import Checkpoint, Checkpoints, unwritable
@@ -43,7 +44,12 @@ FREE_OPTIONS = (  # these do not change the trained weights, so a rerun may chan
     "eval.corruption",
 )
 # As in every run of format 1.
-STAY_OFF = ("data.max_image_size", "validation.prefer_last", "train.cache_features")
+STAY_OFF = (
+    "data.max_image_size",
+    "features.mirror",
+    "validation.prefer_last",
+    "train.cache_features",
+)
 
 
 class Trained(NamedTuple):
@@ -118,9 +124,12 @@ class Workdir:
             there = loading.from_stored(stored["config"], stored["format"])
             if config.precision == "auto":
                 config.precision = there.precision
-            began = loading.flatten(there)
-            config.update_from_flattened_dict({k: began[k] for k in STAY_OFF if not began[k]})
+            began, asked = loading.flatten(there), loading.flatten(config)
+            off = {k: began[k] for k in STAY_OFF if asked[k] and not began[k]}
+            config.update_from_flattened_dict(off)
             self.check(config)
+            if off:
+                say(f"{self} began without {', '.join(off)}, and stays so.")
         return stored or {}
 
     def check(self, config: ConfigDict, fingerprint: str | None = None) -> None:

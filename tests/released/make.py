@@ -29,10 +29,11 @@ OPTIONS = TINY | {"data.image_size": 28, "eval.ways": 3, "train.ways": 3, "eval.
 OPTIONS |= {"pretrain.validations": 0, "train.validations": 1, "train.shots": 2}
 EXTRAS = {"pretrain.rotation_weight": 0.5, "pretrain.average": 0.9, "pretrain.optimizer": "muon"}
 # The rates and the temperature are those that format 1's recipes had.
+SSFORMERS = {"train.learning_rate": 3e-3, "train.backbone_rate": 0.03}
 RELATION = {"head.width": 8, "train.learning_rate": 0.01, "train.backbone_rate": 0.01}
 FEAT = {"backbone.name": "resnet12", "pretrain.dense": True, "head.temperature": 64.0}
 RUNS = {  # the method, its options, and the step of both stages together at which it is stopped
-    "ssformers": ("ssformers", {}, None),
+    "ssformers": ("ssformers", SSFORMERS, None),
     "relation": ("relation", RELATION, None),
     "feat": ("feat", FEAT, None),
     "stopped-in-pretrain": ("protonet", EXTRAS, 2),
