@@ -28,7 +28,6 @@ def outcomes(tmp_path_factory):
     return found
 
 
-# One test, because every worker of a parallel pytest that ran a part would start all the programs.
 def test_steps_and_evaluation_do_not_depend_on_the_devices(outcomes, subtests):
     (alone,) = outcomes[1, 1]
     for layout in LAYOUTS:
