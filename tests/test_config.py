@@ -22,7 +22,8 @@ from fsl_jax.training import optimizers, step
 
 @pytest.mark.parametrize("file", loading.shipped())
 def test_every_config_builds_and_survives_json(file):
-    for dataset in DATASETS:
+    # What differs between datasets is in the shared recipes, which the papers' configs cover.
+    for dataset in DATASETS if re.search("/(ssformers|can).py", file) else ("glyphs", "folder"):
         for recipe in RECIPES:
             if recipe == "paper_semi" and not re.search("ssformers|protonet|kmeans|dsn", file):
                 continue
